@@ -6,12 +6,14 @@ Rows are counted by position, from 0, whatever index a frame has.
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vovkjax.errors import DataError
 
@@ -34,7 +36,7 @@ def is_array(value: Any) -> bool:
 
 
 class Table:
-    """One view of a pandas frame, a polars frame or a mapping. No column is read until asked for."""
+    """A pandas frame, a polars frame or a mapping. No column is read until it is asked for."""
 
     def __init__(self, data: Any) -> None:
         self._data = {} if data is None else data
@@ -124,6 +126,13 @@ def has_text(values: np.ndarray) -> bool:
     return values.dtype == object and any(isinstance(cell, str) for cell in values.flat)
 
 
+def mostly_numbers(values: np.ndarray) -> bool:
+    """Whether half these cells or more read as numbers, so that any text is probably a slip."""
+    distinct = Counter(cell for cell in values.flat if isinstance(cell, str))
+    words = sum(count for cell, count in distinct.items() if not reads_as_number(cell))
+    return 2 * words <= values.size
+
+
 def refuse(name: str, values: np.ndarray, bad: np.ndarray, why: str) -> None:
     """Raise a DataError that names the first cell where ``bad`` holds, if there is one."""
     if bad.any():
@@ -180,6 +189,15 @@ def numbers(name: str, column: Any, *, copy: bool = True) -> np.ndarray:
     whole = values.dtype.kind == "i" or values.dtype.kind == "u" and values.max(initial=0) < 2**63
     dtype = bool if values.dtype == bool else np.int64 if whole else np.float64
     return values.astype(dtype, order="C" if copy else "K", copy=copy)
+
+
+def as_if_exact(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """The values in this dtype if that changes none of them: 2.0 may become 2, but 2.5 stays."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(invalid="ignore"):
+        cast = values.astype(dtype)
+    return cast if np.array_equal(cast, values) else values
 
 
 def labels(name: str, column: Any) -> np.ndarray:

@@ -15,6 +15,7 @@ from vovkjax.errors import DataError, ModelError
 from vovkjax.models.bound import Bound
 from vovkjax.models.columns import (
     Table,
+    as_if_exact,
     cells,
     codes,
     declared_levels,
@@ -103,7 +104,7 @@ class Model:
             classes=levels,
         )
 
-    def _units(self, table: Table, rows: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    def _units(self, table: Table, rows: Mapping[str, Any]) -> np.ndarray | None:
         """Each row's group as a code from 0, with no code left unused."""
         if self.groups is None:
             return None
@@ -206,12 +207,7 @@ class _Encoder:
                 f"({', '.join(['rows', *map(str, shape)])}). A single row keeps its first axis."
             )
         refuse_nonfinite(name, values)
-        if values.dtype == dtype:
-            return values
-        # An index that arrives as floats is an index again; 1.5 is never rounded.
-        with np.errstate(invalid="ignore"):
-            cast = values.astype(dtype)
-        return cast if np.array_equal(cast, values) else values
+        return as_if_exact(values, dtype)
 
     def outcome(self, site: str, y: Any) -> np.ndarray:
         values = cells(site, y)
