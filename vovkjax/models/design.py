@@ -24,7 +24,7 @@ Reader = Callable[[Any], Any]
 
 
 def row_blocks(matrix: np.ndarray) -> list[slice]:
-    """Runs of rows small enough to stay in the processor's cache while their columns are visited."""
+    """Runs of rows that stay in the processor's cache while their columns are visited."""
     step = max(256, 2**16 // max(1, matrix.shape[1]))
     return [slice(start, start + step) for start in range(0, len(matrix), step)]
 

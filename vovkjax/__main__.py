@@ -1,0 +1,43 @@
+"""A demonstration: one model of the 1996 US presidential vote, under two scoring rules."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import vovkjax as vj
+from vovkjax.datasets import anes96
+
+FORMULA = "vote ~ selfLR + ClinLR + DoleLR + age + educ + income"
+
+# For a logistic model that is right, the Brier loss (p − y)² has curvature 2p²(1 − p)² and gradient
+# variance 4p³(1 − p)³. Their ratio, the eta that makes intervals cover, is 2 at p = ½ and more
+# elsewhere; 3 suits forecasts near 0.2 and 0.8.
+ETAS = {"log": 1.0, "brier": 3.0}
+
+
+def main() -> None:
+    voters = anes96()
+    held_out = np.arange(len(voters)) % 4 == 0
+    train, test = voters[~held_out], voters[held_out]
+    print(f"American National Election Study, 1996: {len(train)} rows to fit, {len(test)} held out")
+    print(f"Logistic model: {FORMULA}")
+
+    model = vj.glm(FORMULA, family="logistic")
+    y = test["vote"].to_numpy()
+    given = np.where(y == 1, train["vote"].mean(), 1 - train["vote"].mean())
+    scores = {"constant forecast": [-np.log(given).mean(), ((1 - given) ** 2).mean()]}
+    for loss, eta in ETAS.items():
+        post = vj.fit(model, train, loss=loss, eta=eta, seed=0)
+        why = "ordinary Bayes" if loss == "log" else "set by hand, for intervals of honest width"
+        print(f"\nPosterior under {loss} loss, eta = {eta:g} ({why})")
+        print(post.summary().to_string(float_format="{:.3f}".format))
+        forecast = post.predict(test)
+        scores[f"{loss} posterior"] = [forecast.score(y, rule).mean() for rule in ETAS]
+
+    print(f"\nMean held-out loss (lower is better)\n{'':20}{'log':>8}{'brier':>8}")
+    for name, (log, brier) in scores.items():
+        print(f"{name:20}{log:8.4f}{brier:8.4f}")
+
+
+if __name__ == "__main__":
+    main()
