@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from datetime import date, timedelta
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -32,7 +33,9 @@ def is_frame(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     """Whether this has a first axis, as opposed to being a scalar, a string or another object."""
-    return isinstance(value, list | tuple | range) or len(getattr(value, "shape", ())) > 0
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return isinstance(value, list | tuple | range) or hasattr(value, "__array__")
 
 
 class Table:
@@ -83,11 +86,13 @@ class Table:
 def cells(name: str, column: Any) -> np.ndarray:
     """The column as an array of whatever it holds. It may share memory with the caller's data."""
     if isinstance(column, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(column), None, column.data)
+        return np.where(np.ma.getmaskarray(column), np.array(None), column.data)
     if hasattr(column, "toarray"):
         return column.toarray()
+    if _is_a(column, "polars", "Series") or _is_a(column, "pandas", "Series") or is_frame(column):
+        return column.to_numpy()
     try:
-        values = np.asarray(column.to_numpy() if hasattr(column, "to_numpy") else column)
+        values = np.asarray(column)
     except ValueError as error:
         raise DataError(f"Column {name!r} has rows of different lengths.") from error
     if values.dtype.kind in "US":
@@ -177,13 +182,13 @@ def _unbox(name: str, values: np.ndarray) -> np.ndarray:
 def numbers(name: str, column: Any, *, copy: bool = True) -> np.ndarray:
     """The column as float64, int64 or bool, with NaN where a value is missing."""
     values = cells(name, column)
-    if values.dtype == object:
-        return _unbox(name, values)
-    if values.dtype.kind in "mM":
+    if values.dtype.kind in "mM" or isinstance(next(values.flat, None), date | timedelta):
         raise DataError(
             f"Column {name!r} holds dates or durations, which have no one numeric value. "
             "Convert it to a number, such as days since a date of your choice."
         )
+    if values.dtype == object:
+        return _unbox(name, values)
     if values.dtype.kind == "c" or not np.can_cast(values.dtype, np.float64, "same_kind"):
         raise DataError(f"Column {name!r} has dtype {values.dtype}. Real numbers are needed.")
     whole = values.dtype.kind == "i" or values.dtype.kind == "u" and values.max(initial=0) < 2**63

@@ -94,6 +94,6 @@ def default_prior(
     basis = _basis(design, X, mean * centred, _size(mean, sd, centred))
     factor = WIDTH * spread * np.column_stack([c, basis - np.outer(c, mean @ basis)])
     # QR gives the Cholesky factor of factor · factorᵀ without squaring its condition number.
-    upper = np.linalg.qr(factor.T, mode="r")
+    upper = np.asarray(np.linalg.qr(factor.T, mode="r"))
     tril = np.ascontiguousarray(upper.T * np.sign(np.diag(upper)))
     return {"beta_loc": location * c, "beta_tril": tril, "spread": np.asarray(spread)}

@@ -90,7 +90,7 @@ def _factor(source: Any) -> Factor:
 
     nodes = list(ast.walk(tree))
     functions = {node.func for node in nodes if isinstance(node, ast.Call)}
-    local = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    local: set[str | None] = {node.arg for node in nodes if isinstance(node, ast.arg)}
     local |= {name_of(node) for node in nodes if isinstance(getattr(node, "ctx", 0), ast.Store)}
     values = (name_of(node) for node in nodes if node not in functions)
     return Factor(
