@@ -37,6 +37,12 @@ def ahead(values: np.ndarray | Array, ndim: int) -> Array:
     return real(values.reshape(values.shape[:1] + padding + values.shape[1:]))
 
 
+def joined(groups: list[Array], shape: tuple[int, ...]) -> Array:
+    """Groups of points, broadcast to one batch shape and sorted along the first axis."""
+    groups = [jnp.broadcast_to(ahead(g, len(shape)), g.shape[:1] + shape) for g in groups]
+    return groups[0] if len(groups) == 1 else jnp.sort(jnp.concatenate(groups), axis=0)
+
+
 def integration_nodes(knots: Array, low: Array, high: Array, grid: Grid) -> tuple[Array, Array]:
     """Double-exponential nodes and weights on each piece of [low, high] between sorted knots.
 

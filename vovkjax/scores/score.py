@@ -13,8 +13,7 @@ from numpyro.distributions import Distribution
 
 from vovkjax.errors import ModelError
 from vovkjax.scores.families import view
-from vovkjax.scores.families.base import Family
-from vovkjax.scores.families.points import Delta
+from vovkjax.scores.families.base import Family, Undefined
 from vovkjax.scores.forecast import Forecast
 from vovkjax.scores.quadrature import Grid
 from vovkjax.scores.special import real
@@ -61,15 +60,10 @@ class Score(ABC):
         """The losses of an unwrapped distribution, which must broadcast to ``shape``."""
         try:
             return self.of_family(family, real(y))
-        except ModelError as error:
-            remedy = (
-                '"squared_error", "absolute", "zero_one" or pinball(level)'
-                if isinstance(family, Delta)
-                else '"log", or your own function (distribution, y) -> losses'
-            )
+        except Undefined as error:
             raise ModelError(
                 f"The loss {self.name} cannot score a {type(family.d).__name__}: {error}. "
-                f"Use {remedy}."
+                f"Use {error.instead}, or your own function (distribution, y) -> losses."
             ) from None
 
     def of_family(self, family: Family, y: Array) -> Array:

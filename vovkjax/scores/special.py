@@ -41,6 +41,11 @@ def guarded(
     return jnp.where(kept, function(jnp.where(kept, x, safe)), value)
 
 
+def clamp(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
+    """Like ``clip``, but at a tie the whole derivative goes to x."""
+    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+
 def safe_log(x: Array) -> Array:
     """log x, with derivative zero at x = 0."""
     return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution
 
-from vovkjax.scores.families import continuous, counts, finite, location_scale, points, skewed
+from vovkjax.scores.families import (
+    continuous,
+    counts,
+    derived,
+    finite,
+    location_scale,
+    mixtures,
+    points,
+    skewed,
+)
 from vovkjax.scores.families.base import Family
 from vovkjax.scores.quadrature import Grid
 from vovkjax.scores.wrappers import unwrap
 
 # Keyed by name, since NumPyro releases differ in which classes they have.
-FAMILIES: dict[str, type[Family]] = {
+FAMILIES: dict[str, Callable[..., Family]] = {
     "BernoulliLogits": finite.BernoulliLogits,
     "BernoulliProbs": finite.BernoulliProbs,
     "CategoricalLogits": finite.CategoricalLogits,
@@ -44,16 +55,27 @@ FAMILIES: dict[str, type[Family]] = {
     "Delta": points.Delta,
     "Dirichlet": points.Dirichlet,
     "MultivariateStudentT": points.MultivariateStudentT,
+    **dict.fromkeys(["Gumbel", "Gompertz", "HalfNormal", "Dagum"], continuous.Invertible),
+    **dict.fromkeys(["HalfCauchy", "Levy"], continuous.Meanless),
     **dict.fromkeys(
-        ["Gumbel", "Gompertz", "HalfNormal", "HalfCauchy", "Levy", "Dagum"], continuous.Invertible
+        [f"{side}TruncatedDistribution" for side in ("Left", "Right", "TwoSided")],
+        derived.Truncated,
     ),
+    **dict.fromkeys(
+        [f"{side}TruncatedGamma" for side in ("Left", "Right", "TwoSided")], derived.TruncatedGamma
+    ),
+    "FoldedDistribution": derived.folded,
+    "TransformedDistribution": derived.transformed,
+    "ZeroInflatedProbs": mixtures.ZeroInflated,
+    "HurdleProbs": mixtures.hurdle,
+    "_MixtureBase": mixtures.mixture,
     **dict.fromkeys(
         ["MultivariateNormal", "LowRankMultivariateNormal", "MatrixNormal", "GaussianRandomWalk"],
         points.Gaussian,
     ),
     **dict.fromkeys(["CAR", "CirculantNormal", "GaussianStateSpace"], points.Gaussian),
     **dict.fromkeys(
-        [f"{side}CensoredDistribution" for side in ("Left", "Right", "Interval")], points.Censored
+        [f"{side}CensoredDistribution" for side in ("Left", "Right", "Interval")], points.Uneven
     ),
 }
 
@@ -65,7 +87,7 @@ def view(distribution: Distribution, grid: Grid | None = None) -> Family:
     return _family(d)(d, shared, lambda part: view(part, shared))
 
 
-def _family(d: Distribution) -> type[Family]:
+def _family(d: Distribution) -> Callable[..., Family]:
     for cls in type(d).__mro__:
         if cls.__module__.startswith(dist.__name__):
             if cls.__name__ in FAMILIES:
@@ -74,4 +96,4 @@ def _family(d: Distribution) -> type[Family]:
             break  # A subclass with its own density cannot use its parent's formulas.
     if d.event_dim:
         return points.Opaque
-    return counts.OtherCounts if d.support.is_discrete else continuous.OtherContinuous
+    return counts.OtherCounts if d.support and d.support.is_discrete else continuous.OtherContinuous

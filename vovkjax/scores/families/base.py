@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
@@ -21,6 +21,14 @@ from vovkjax.scores.quadrature import Grid
 from vovkjax.scores.special import limits, real
 
 SIMPLEX_TOLERANCE = 1e-4
+
+
+class Undefined(ModelError):
+    """A distribution lacks a quantity. ``instead`` names losses that do not need it."""
+
+    def __init__(self, message: str, instead: str = '"log"') -> None:
+        super().__init__(message)
+        self.instead = instead
 
 
 class Family:
@@ -39,16 +47,20 @@ class Family:
         self.view = view
 
     @property
+    def support(self) -> constraints.Constraint:
+        return self.d.support or constraints.independent(constraints.real, self.d.event_dim)
+
+    @property
     def discrete(self) -> bool:
-        return bool(self.d.support.is_discrete)
+        return bool(self.support.is_discrete)
 
     @property
     def parts(self) -> list[Family]:
         """The distributions that this one is built from, entry by entry."""
         return []
 
-    def lacks(self, what: str) -> ModelError:
-        return ModelError(f"{type(self.d).__name__} has no {what}")
+    def lacks(self, what: str, instead: str = '"log"') -> Undefined:
+        return Undefined(f"{type(self.d).__name__} has no {what}", instead)
 
     def parameter(self, name: str) -> Array:
         return real(getattr(self.d, name))
@@ -60,7 +72,7 @@ class Family:
 
     def support_bounds(self) -> tuple[Any, Any]:
         """The ends of the declared support, which may be arrays and may be traced."""
-        support = _elementwise(self.d.support)
+        support = _elementwise(self.support)
         if support is constraints.boolean or support is constraints.simplex:
             return 0, 1
         low = 0 if self.discrete and self.d.event_dim else -math.inf
@@ -74,8 +86,8 @@ class Family:
         """An interval that holds every entry's outcomes; infinite where an end is traced."""
         low, high = self.support_bounds()
         return (
-            float(np.min(low, initial=None)) if is_static(low) and np.size(low) else -math.inf,
-            float(np.max(high, initial=None)) if is_static(high) and np.size(high) else math.inf,
+            float(np.min(low)) if is_static(low) and np.size(low) else -math.inf,
+            float(np.max(high)) if is_static(high) and np.size(high) else math.inf,
         )
 
     @property
@@ -118,23 +130,22 @@ class Family:
         fault = reduce(operator.or_, faults)
         return value * jnp.where(fault, jnp.nan, 1).reshape(jnp.shape(fault) + (1,) * event_dim)
 
-    def within_support(self, log_density: Callable[[Array], Array], y: ArrayLike) -> Array:
+    def log_prob(self, y: ArrayLike) -> Array:
         """``log_density(y)`` on the support, where alone it is evaluated, and −∞ elsewhere."""
         y = real(y)
-        support = self.d.support
+        support = self.support
         inside = support(y)
         events = tuple(range(-self.d.event_dim, 0))
-        value = log_density(jnp.where(jnp.expand_dims(inside, events), y, self.feasible(y)))
+        value = self.log_density(jnp.where(jnp.expand_dims(inside, events), y, self.feasible(y)))
         return value + jnp.where(inside, 0, jnp.where(jnp.isnan(y).any(events), jnp.nan, -jnp.inf))
 
     def feasible(self, y: Array) -> Array:
         """Some valid outcome, to stand in for ``y``."""
-        shape = jnp.broadcast_shapes(y.shape, self.d.shape())
-        support = self.d.support
-        if any(np.ndim(end) for end in self.support_bounds()):
-            y = jnp.broadcast_to(y, shape)
+        support = self.support
+        if self.d.event_dim or any(np.ndim(end) for end in self.support_bounds()):
+            y = jnp.broadcast_to(y, jnp.broadcast_shapes(y.shape, self.d.shape()))
         try:
-            return jax.lax.stop_gradient(jnp.nan_to_num(support.feasible_like(y), posinf=1))
+            return lax.stop_gradient(jnp.nan_to_num(support.feasible_like(y), posinf=1))
         except NotImplementedError:
             return y
 
@@ -147,8 +158,11 @@ class Family:
         except NotImplementedError:
             raise self.lacks("log_prob") from None
 
-    def log_prob(self, y: ArrayLike) -> Array:
-        return self.within_support(self.log_density, y)
+    def log_between_bounds(self, x: Array) -> Array:
+        """``log_density`` between the bounds, integer or not, and −∞ beyond them."""
+        low, high = self.bounds()
+        inside = jnp.clip(x, lax.stop_gradient(low), lax.stop_gradient(high))
+        return jnp.where(inside == x, self.log_density(inside), -jnp.inf)
 
     @property
     def mean(self) -> Array:

@@ -35,6 +35,14 @@ class Counts(Family):
             jnp.where(known, mean + reach * (spread + tail + 4), 1e9**reach),
         )
 
+    def span(self) -> tuple[Array, Array]:
+        """The first and last outcomes in the window."""
+        low, high = self.bounds()
+        start, stop = (jnp.broadcast_to(x, self.d.batch_shape) for x in self.window())
+        high = jnp.minimum(high, limits()[1])
+        ends = jnp.clip(jnp.floor(start), low, high), jnp.clip(jnp.ceil(stop), low, high)
+        return lax.stop_gradient(ends)
+
     def edges(self) -> Array:
         """The edges of the blocks, sorted along the first axis."""
         low, high = self.bounds()
@@ -43,9 +51,8 @@ class Counts(Family):
         if last - first < 2 * BLOCKS:
             pairs = ahead(np.arange(first, last + 3, 2), len(shape))
             return jnp.broadcast_to(jnp.clip(pairs, low, high + 1), pairs.shape[:1] + shape)
-        start, stop = (jnp.broadcast_to(lax.stop_gradient(x), shape) for x in self.window())
-        start = jnp.clip(jnp.floor(start), low, high)
-        stop = jnp.minimum(jnp.ceil(stop), jnp.minimum(high, limits()[1])) + 1
+        start, last_seen = self.span()
+        stop = last_seen + 1
         origin = jnp.where(jnp.isfinite(low), low, start)
         if not self.bounded:
             return origin + block_edges(start - origin, stop - origin, self.grid)
@@ -83,11 +90,10 @@ class Counts(Family):
 
     def quantile(self, q: ArrayLike) -> Array:
         low, high = self.bounds()
-        start, stop = (jnp.broadcast_to(x, self.d.batch_shape) for x in self.window())
-        start, stop = jnp.maximum(jnp.floor(start), low), jnp.minimum(jnp.ceil(stop), high)
+        start, stop = self.span()
         found = jnp.round(invert(self.cdf, real(q), start, stop))
         found = jnp.where(real(q) == 0, low, jnp.where(real(q) == 1, high, found))
-        return jnp.where(jnp.isnan(self.log_density(lax.stop_gradient(start))), jnp.nan, found)
+        return jnp.where(jnp.isnan(self.log_density(start)), jnp.nan, found)
 
     def power_integral(self, power: float) -> Array:
         nodes, weights = summation_nodes(self.edges())

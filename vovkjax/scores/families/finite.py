@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from vovkjax.scores.families.base import Family
+from vovkjax.scores.quadrature import ahead
 from vovkjax.scores.special import real, safe_log, softplus
 
 
@@ -32,6 +33,13 @@ class Table(Family):
 
     def log_density(self, y: Array) -> Array:
         return jnp.where(self.labels == y[..., None], self.log_probs, 0).sum(-1)
+
+    def span(self) -> tuple[Array, Array]:
+        return self.bounds()
+
+    def edges(self) -> Array:
+        """One block per label, for a mixture of counts to sum over."""
+        return ahead(np.arange(len(self.labels) + 1), len(self.d.batch_shape))
 
     def brier(self, y: Array) -> Array:
         """½‖p‖² − p(y) + ½, as a sum of squares, which does not cancel near zero."""

@@ -10,7 +10,7 @@ from jax.scipy.special import log_ndtr, logit, ndtr, ndtri
 from jax.typing import ArrayLike
 
 from vovkjax.scores import special
-from vovkjax.scores.families.continuous import Continuous
+from vovkjax.scores.families.continuous import Continuous, Meanless
 from vovkjax.scores.special import LOG_2PI, limits, log_gamma_ratio, real, softplus
 
 
@@ -64,8 +64,8 @@ class Normal(Symmetric):
     def cdf(self, y: ArrayLike) -> Array:
         return ndtr(self.standard(y))
 
-    def quantile(self, q: ArrayLike) -> Array:
-        return self.loc + self.scale * ndtri(real(q))
+    def inverse(self, q: Array) -> Array:
+        return self.loc + self.scale * ndtri(q)
 
     def crps(self, y: ArrayLike) -> Array:
         scale = jnp.minimum(self.scale, limits()[1])
@@ -82,14 +82,18 @@ class Logistic(Symmetric):
     def standard_power_integral(self, power: float) -> float:
         return math.exp(2 * math.lgamma(power) - math.lgamma(2 * power))
 
-    def quantile(self, q: ArrayLike) -> Array:
-        return self.loc + self.scale * logit(real(q))
+    def inverse(self, q: Array) -> Array:
+        return self.loc + self.scale * logit(q)
 
     def crps(self, y: ArrayLike) -> Array:
         return self.scale * (-self.standard_log_density(self.standard(y)) - 1)
 
 
 class Laplace(Symmetric):
+    @property
+    def kinks(self) -> list[Array]:
+        return [self.loc]
+
     def standard_log_density(self, z: Array) -> Array:
         return jnp.minimum(z, -z) - math.log(2)
 
@@ -100,8 +104,7 @@ class Laplace(Symmetric):
     def standard_power_integral(self, power: float) -> float:
         return 2 ** (1 - power) / power
 
-    def quantile(self, q: ArrayLike) -> Array:
-        q = real(q)
+    def inverse(self, q: Array) -> Array:
         z = jnp.log(2 * jnp.where(q < 0.5, q, 1 - q))
         return self.loc + self.scale * jnp.where(q < 0.5, z, -z)
 
@@ -122,11 +125,11 @@ class SoftLaplace(Symmetric):
         ratio = math.exp(math.lgamma(power / 2) - math.lgamma((power + 1) / 2))
         return math.pi ** (0.5 - power) * ratio
 
-    def quantile(self, q: ArrayLike) -> Array:
-        return real(self.d.icdf(real(q)))
+    def inverse(self, q: Array) -> Array:
+        return real(self.d.icdf(q))
 
 
-class Cauchy(Symmetric):
+class Cauchy(Symmetric, Meanless):
     def standard_log_density(self, z: Array) -> Array:
         return -jnp.log1p(z * z) - math.log(math.pi)
 
@@ -135,9 +138,6 @@ class Cauchy(Symmetric):
 
     def standard_power_integral(self, power: float) -> float:
         return math.pi ** (0.5 - power) * math.exp(math.lgamma(power - 0.5) - math.lgamma(power))
-
-    def quantile(self, q: ArrayLike) -> Array:
-        return real(self.d.icdf(real(q)))
 
     def crps(self, y: ArrayLike) -> Array:
         z = self.standard(y)

@@ -11,15 +11,17 @@ from jax.typing import ArrayLike
 from vovkjax.scores.families.base import Family
 from vovkjax.scores.special import LOG_2PI, log_gamma_ratio, real
 
+POINT_LOSSES = '"squared_error", "absolute", "zero_one" or pinball(level)'
+
 
 class Delta(Family):
     """A point forecast. Each component of a vector is a point of its own."""
 
     def log_prob(self, y: ArrayLike) -> Array:
-        raise self.lacks("density, being a point forecast")
+        raise self.lacks("density, being a point forecast", POINT_LOSSES)
 
     def power_integral(self, power: float) -> Array:
-        raise self.lacks("density, being a point forecast")
+        raise self.lacks("density, being a point forecast", POINT_LOSSES)
 
     @property
     def mode(self) -> Array:
@@ -40,8 +42,8 @@ class Opaque(Family):
     """A distribution of which only NumPyro's ``log_prob`` and moments are known."""
 
 
-class Censored(Family):
-    """Its ``log_prob`` is a density on some rows and a tail probability on others."""
+class Uneven(Family):
+    """Its ``log_prob`` is a density in places and a probability in others, as under censoring."""
 
     has_density = False
 

@@ -68,8 +68,8 @@ class Exponential(Continuous):
     def mode(self) -> Array:
         return 0 * self.rate
 
-    def quantile(self, q: ArrayLike) -> Array:
-        return -jnp.log1p(-real(q)) / self.rate
+    def inverse(self, q: Array) -> Array:
+        return -jnp.log1p(-q) / self.rate
 
     def power_integral(self, power: float) -> Array:
         return self.rate ** (power - 1) / power
@@ -87,8 +87,8 @@ class LogNormal(Continuous):
     def mode(self) -> Array:
         return jnp.exp(self.parameter("loc") - self.parameter("scale") ** 2)
 
-    def quantile(self, q: ArrayLike) -> Array:
-        return jnp.exp(self.parameter("loc") + self.parameter("scale") * ndtri(real(q)))
+    def inverse(self, q: Array) -> Array:
+        return jnp.exp(self.parameter("loc") + self.parameter("scale") * ndtri(q))
 
     def power_integral(self, power: float) -> Array:
         loc, scale, excess = self.parameter("loc"), self.positive("scale"), power - 1
@@ -104,8 +104,8 @@ class LogNormal(Continuous):
 
 
 class Weibull(Continuous):
-    def quantile(self, q: ArrayLike) -> Array:
-        hazard = -jnp.log1p(-real(q))
+    def inverse(self, q: Array) -> Array:
+        hazard = -jnp.log1p(-q)
         return self.parameter("scale") * hazard ** (1 / self.parameter("concentration"))
 
     def cumulative(self, y: Array) -> Array:
@@ -156,18 +156,18 @@ class Kumaraswamy(Continuous):
         a, b = self.parameter("concentration1"), self.parameter("concentration0")
         return -jnp.expm1(b * jnp.log1p(-(y**a)))
 
-    def quantile(self, q: ArrayLike) -> Array:
+    def inverse(self, q: Array) -> Array:
         a, b = self.parameter("concentration1"), self.parameter("concentration0")
-        return (-jnp.expm1(jnp.log1p(-real(q)) / b)) ** (1 / a)
+        return (-jnp.expm1(jnp.log1p(-q) / b)) ** (1 / a)
 
 
 class Uniform(Continuous):
     def faults(self) -> Iterator[Any]:
         yield self.parameter("low") > self.parameter("high")
 
-    def quantile(self, q: ArrayLike) -> Array:
+    def inverse(self, q: Array) -> Array:
         low, high = self.bounds()
-        return low + real(q) * (high - low)
+        return low + q * (high - low)
 
     def power_integral(self, power: float) -> Array:
         low, high = self.bounds()
@@ -176,8 +176,7 @@ class Uniform(Continuous):
     def crps(self, y: ArrayLike) -> Array:
         low, high = self.bounds()
         y, cdf = real(y), self.cdf(y)
-        outside = jnp.where(y < low, low - y, jnp.where(y > high, y - high, 0))
-        return outside + (high - low) * (cdf * cdf - cdf + 1 / 3)
+        return jnp.abs(y - special.clamp(y, low, high)) + (high - low) * (cdf * cdf - cdf + 1 / 3)
 
 
 class AsymmetricLaplace(Continuous):
@@ -185,13 +184,12 @@ class AsymmetricLaplace(Continuous):
     def mode(self) -> Array:
         return self.parameter("loc")
 
-    def quantile(self, q: ArrayLike) -> Array:
-        return real(self.d.icdf(real(q)))
+    def inverse(self, q: Array) -> Array:
+        return real(self.d.icdf(q))
 
-    def knots(self) -> Array:
-        tails = super().knots()[::2]
-        kink = jnp.broadcast_to(self.mode, tails.shape[1:])
-        return jnp.sort(jnp.concatenate([tails, kink[None]]), axis=0)
+    @property
+    def kinks(self) -> list[Array]:
+        return [self.mode]
 
 
 class VonMises(Family):
