@@ -50,11 +50,12 @@ def changed(frame, name, row, value):
         "poly(x, 2) + bs(z, df=4) + C(g, contr.sum)",
         "C(g, levels=['c', 'b', 'a', 'd']) + C(x > 0) + C(flag)",
         "`âge en années` + np.sqrt(`âge en années`) + I(g == 'a')",
+        "C(np.where(x > 0, 'up', 'down'))",
         "x.clip(0, 1) + Q('âge en années') + 2:z",
     ],
 )
 def test_matrix_and_labels_are_formulaics_for_old_rows_and_new(frame, terms):
-    expected = formulaic.model_matrix(terms, frame, context={})
+    expected = formulaic.model_matrix(terms, frame, context={}, na_action="ignore")
     bound = glm(f"y ~ {terms}", "poisson").bind(frame)
     assert bound.labels["beta"] == {"term": list(expected.columns)}
     np.testing.assert_allclose(bound.rows["X"], expected.to_numpy(float), atol=1e-13)
@@ -217,6 +218,7 @@ def test_bad_outcomes_are_refused(family, cells, message):
         ("y ~ np.log(k)", r"'np.log\(k\)' has -inf in row 0"),
         ("y ~ np.log(absent)", "needs 'absent'"),
         ("y ~ unknown(x)", "unknown"),
+        ("y ~ np.where(x > 0, 'up', 'down')", "label inside C"),
         ("y ~ np.log(g)", r"np.log\(g\)"),
         ("y ~ C(g, levels=['a', 'b'])", "'g' has 'c' in row 2"),
     ],
@@ -226,7 +228,9 @@ def test_a_term_that_cannot_be_computed_is_named(frame, formula, message):
         glm(formula, "normal").bind(frame)
 
 
-@pytest.mark.parametrize("formula", ["x + z", "y ~ (x", "y + z ~ x", "y ~ x + (1|g)", "y ~ 0"])
+@pytest.mark.parametrize(
+    "formula", ["x + z", "y ~ (x", "y + z ~ x", "y ~ x + (1|g)", "y ~ 0", "y ~ x + y"]
+)
 def test_a_malformed_formula_is_refused(frame, formula):
     with pytest.raises(ModelError, match="formula"):
         glm(formula, "normal").bind(frame)

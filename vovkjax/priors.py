@@ -60,17 +60,19 @@ def _log_shrinkage(x: jax.Array, dim: int) -> jax.Array:
     - below a + 1, P = w(a) + w(a + 1) + …, which falls at least as fast as exp(−j²/2(a + j));
     - above, 1 − P = w(a − 1) + w(a − 2) + …, a finite sum, plus erfc(√x) if d is odd.
     """
-    a, digits = dim / 2, -math.log(jnp.finfo(x.dtype).eps)
+    a, eps = dim / 2, float(jnp.finfo(x.dtype).eps)
     switch = a + 1
     # Each side is summed relative to its first term, in powers of a ratio of at most 1.
     rising = np.cumsum(np.log(switch / (a + np.arange(1, 40 + 10 * math.sqrt(a)))))
     falling = np.cumsum(np.log(np.arange(a - 1, 0.75, -1) / switch))
 
     def series(log_terms: np.ndarray, ratio: jax.Array) -> jax.Array:
-        total = jnp.zeros_like(ratio)
-        for coefficient in np.exp(log_terms[log_terms > -digits - 2])[::-1].tolist():
-            total = (total + coefficient) * ratio
-        return 1 + total
+        # One vector operation compiles far faster than Horner's rule. The first power stays
+        # outside the logarithm, which keeps the derivative right at zero.
+        log_terms = log_terms[log_terms > math.log(eps) - 2].astype(x.dtype)
+        log_ratio = jnp.log(jnp.maximum(ratio, eps))[..., None]
+        powers = np.arange(len(log_terms), dtype=x.dtype)
+        return 1 + ratio * jnp.sum(jnp.exp(log_terms + powers * log_ratio), axis=-1)
 
     below = x < switch
     low, high = jnp.where(below, x, switch), jnp.where(below, switch, x)

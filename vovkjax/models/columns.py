@@ -38,6 +38,10 @@ def is_array(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or hasattr(value, "__array__")
 
 
+def _length(column: Any) -> int:
+    return column.shape[0] if hasattr(column, "shape") else len(column)
+
+
 class Table:
     """A pandas frame, a polars frame or a mapping. No column is read until it is asked for."""
 
@@ -65,10 +69,10 @@ class Table:
 
     def height(self, used: Mapping[str, Any], remedy: str = "") -> int:
         """The common length of the ``used`` columns; if there are none, that of the others."""
-        lengths = {name: len(column) for name, column in used.items()}
+        lengths = {name: _length(column) for name, column in used.items()}
         if not lengths and self._is_frame:
             lengths = {"": len(self._data)}
-        lengths = lengths or {name: len(v) for name, v in self._data.items() if is_array(v)}
+        lengths = lengths or {name: _length(v) for name, v in self._data.items() if is_array(v)}
         if not lengths:
             raise DataError("The data hold no array, so their number of rows is unknown.")
         first, n = next(iter(lengths.items()))

@@ -82,12 +82,15 @@ def _materialize(spec: Any, frame: Any, scope: Mapping[str, Any], terms: Sequenc
         # What NumPy and formulaic warn of here is raised below, or by the caller, with its row.
         with warnings.catch_warnings(action="ignore"):
             matrix: Any = materializer.get_model_matrix(spec, output="numpy", na_action="ignore")
-    except (FormulaicError, ValueError) as error:
-        raise DataError(f"The formula cannot be evaluated on these data. {error}") from error
+    except (FormulaicError, TypeError, ValueError) as error:
+        raise DataError(
+            "The formula cannot be evaluated on these data: each term must give one number per "
+            f"row, or one label inside C(...). {error}"
+        ) from error
     for factor in (factor for term in terms for factor in term.factors):
         state = matrix.model_spec.encoder_state.get(factor.expr, (None, {}))[1]
         if "categories" in state:
-            values = np.asarray(materializer.factor_cache[factor.expr].values)
+            values = np.asarray(materializer.factor_cache[factor.expr].values.__wrapped__)
             levels = np.fromiter(state["categories"], dtype=object)
             columns.codes(factor.column or factor.expr, values, levels)
     return matrix

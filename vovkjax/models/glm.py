@@ -57,7 +57,9 @@ def glm(
         raise ModelError("offset must be a string: a column's name, or 'np.log(exposure)'.")
     if offset is not None and family == "categorical":
         raise ModelError("The categorical family has one predictor per class, and takes no offset.")
-    parse(formula)
+    outcome, terms = parse(formula)
+    if outcome.factors[0] in (factor for term in terms for factor in term.factors):
+        raise ModelError(f"The formula {formula!r} has its outcome on both sides of '~'.")
     caller = sys._getframe(1)
     local = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
     text = formula + (offset or "")
