@@ -1,0 +1,166 @@
+"""The compiled part of a mixture: one pass over all components, for one point per row.
+
+A *stack* is a NumPyro distribution whose leaves have a leading axis of components. Every search
+and quadrature is steered from Python over these few functions, so each compiles once per shape
+and a long computation can be interrupted. A component of weight zero is ignored, even if NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.distributions import Distribution
+
+from vovkjax.scores import functionals
+from vovkjax.scores.families import view
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["leaves", "weights"], meta_fields=["tree"])
+@dataclass(frozen=True)
+class Stack:
+    """A stacked distribution and its weights, flattened once since NumPyro is slow to flatten."""
+
+    tree: Any
+    leaves: list[Array]
+    weights: Array
+
+    @classmethod
+    def of(cls, stacked: Distribution, weights: Array) -> Stack:
+        leaves, tree = jax.tree.flatten(stacked)
+        return cls(tree, leaves, weights)
+
+    def each(self, function: Callable[[Distribution], Any]) -> Any:
+        """``function`` of every component, along a first axis."""
+        return jax.vmap(lambda leaves: function(self.tree.unflatten(leaves)))(self.leaves)
+
+    def average(self, values: Array) -> Array:
+        weights = self._weights_like(values)
+        return jnp.sum(jnp.where(weights > 0, weights * values, 0), axis=0)
+
+    def least(self, values: Array) -> Array:
+        return jnp.where(self._weights_like(values) > 0, values, jnp.inf).min(axis=0)
+
+    def log_average(self, logs: Array) -> Array:
+        peak = jax.lax.stop_gradient(-self.least(-logs))
+        peak = jnp.where(jnp.isfinite(peak), peak, 0)
+        return peak + jnp.log(self.average(jnp.exp(logs - peak)))
+
+    def _weights_like(self, values: Array) -> Array:
+        return self.weights.reshape((-1,) + (1,) * (values.ndim - 1))
+
+
+@jax.jit
+def means(stack: Stack) -> Array:
+    return stack.each(functionals.mean)
+
+
+@jax.jit
+def mean(stack: Stack) -> Array:
+    return stack.average(means(stack))
+
+
+@jax.jit
+def moments(stack: Stack) -> tuple[Array, Array]:
+    """The mean, and the variance within the components plus that between them."""
+    centres = means(stack)
+    centre = stack.average(centres)
+    variance = stack.average(stack.each(functionals.variance) + (centres - centre) ** 2)
+    return centre, jnp.where(jnp.isinf(centre), jnp.inf, variance)
+
+
+@jax.jit
+def extent(stack: Stack) -> tuple[Array, Array, Array]:
+    """An interval that reaches 8 deviations beyond every component, and the least deviation."""
+    centres, sds = means(stack), jnp.sqrt(stack.each(functionals.variance))
+    return stack.least(centres - 8 * sds), -stack.least(-centres - 8 * sds), stack.least(sds)
+
+
+@jax.jit
+def bounds(stack: Stack) -> tuple[Array, Array, Array]:
+    """The ends of the union of the supports, and whether the supports differ."""
+    low, high = stack.each(lambda d: [jnp.broadcast_to(b, d.shape()) for b in view(d).bounds()])
+    lower, upper = stack.least(low), -stack.least(-high)
+    return lower, upper, (lower != -stack.least(-low)) | (upper != stack.least(high))
+
+
+@jax.jit
+def validity(stack: Stack) -> Array:
+    """0 for each row, or NaN where some component has a parameter that is NaN or invalid."""
+
+    def component(d: Distribution) -> Array:
+        somewhere = view(d).feasible(jnp.zeros(d.shape()))
+        return jnp.where(jnp.isnan(functionals.log_prob(d, somewhere)), jnp.nan, 0.0)
+
+    return stack.average(stack.each(component))
+
+
+@jax.jit
+def probs(stack: Stack) -> Array:
+    """Class probabilities along a last axis, for a family that is a table of them."""
+
+    def table(d: Distribution) -> Array:
+        family: Any = view(d)
+        values = family.checked(family.probs, 1)
+        return jnp.broadcast_to(values, d.batch_shape + values.shape[-1:])
+
+    return stack.average(stack.each(table))
+
+
+@jax.jit
+def log_prob(stack: Stack, y: Array) -> Array:
+    """log p(y) for each entry on its own."""
+    return stack.log_average(stack.each(lambda d: functionals.log_prob(d, y)))
+
+
+@jax.jit
+def joint_log_prob(stack: Stack, y: Array) -> Array:
+    """log p(y) of whole rows, whose entries share the component."""
+    logs = stack.each(lambda d: functionals.log_prob(d, y).reshape(len(y), -1).sum(axis=1))
+    return stack.log_average(logs)
+
+
+@jax.jit
+def density(stack: Stack, y: Array) -> Array:
+    return stack.average(jnp.exp(stack.each(lambda d: functionals.log_prob(d, y))))
+
+
+@jax.jit
+def cdf(stack: Stack, y: Array) -> Array:
+    return jnp.minimum(stack.average(stack.each(lambda d: functionals.cdf(d, y))), 1)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def sample(
+    stack: Stack,
+    row_tree: Any,
+    row_axes: tuple[int | None, ...],
+    seed: Array,
+    rows: Array,
+    columns: Array,
+    picks: Array,
+) -> Array:
+    """Entry (i, j) is drawn from component ``picks[j]``, with a key made from its position.
+
+    ``row_tree`` is the structure of a block of one row, and ``row_axes`` says along which axis
+    each leaf of one component holds the rows, if it does.
+    """
+    key = jax.random.key(seed, impl="threefry2x32")
+
+    def entry(row_key: Array, column: Array, leaves: list[Array]) -> Array:
+        leaves = [
+            leaf if axis is None else jnp.expand_dims(leaf, axis)
+            for leaf, axis in zip(leaves, row_axes, strict=True)
+        ]
+        return row_tree.unflatten(leaves).sample(jax.random.fold_in(row_key, column))[0]
+
+    def row(number: Array, leaves: list[Array]) -> Array:
+        return jax.vmap(entry, (None, 0, 0))(jax.random.fold_in(key, number), columns, leaves)
+
+    axes = [None if axis is None else axis + 1 for axis in row_axes]
+    return jax.vmap(row, (0, axes))(rows, [leaf[picks] for leaf in stack.leaves])
