@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vovkjax.errors import DataError, ModelError
+from vovkjax.results.mixture.base import Mixture
 from vovkjax.results.mixture.blocks import Blocks, Components
-from vovkjax.results.mixture.forecasts import Counts, Mixture
+from vovkjax.results.mixture.counts import Counts
 from vovkjax.results.mixture.scoring import row_losses
 from vovkjax.scores import Loss, resolve
 from vovkjax.scores.families import points

@@ -12,9 +12,13 @@ import jax
 import numpy as np
 from numpyro.distributions import Distribution
 
-from vovkjax.results.mixture import kernels
-from vovkjax.results.mixture.forecasts import Classes, Mixture, mix
-from vovkjax.scores.families import continuous, counts, skewed
+from vovkjax.results.mixture import sampling
+from vovkjax.results.mixture.base import Mixture
+from vovkjax.results.mixture.counts import Classes, Counts
+from vovkjax.results.mixture.densities import Densities, Gaussians
+from vovkjax.results.mixture.kernels import Stack
+from vovkjax.scores.families import continuous, counts, finite, points, skewed
+from vovkjax.scores.families.base import Family
 
 BUDGET = 2**24
 """Bytes for one float64 array over a block's components and rows. A call holds a few of them."""
@@ -64,6 +68,16 @@ def _ladder(wanted: int, most: float) -> int:
     return next((length for length in allowed if length >= wanted), allowed[-1])
 
 
+def _kind(family: Family) -> type[Mixture]:
+    if isinstance(family, finite.Table):
+        return Classes
+    if isinstance(family, points.Gaussian):
+        return Gaussians
+    if isinstance(family, points.Delta) or family.d.event_dim or not family.has_density:
+        return Mixture
+    return Counts if family.discrete else Densities
+
+
 class Blocks:
     """Runs a computation on the mixture of each block of rows, and joins the results."""
 
@@ -76,8 +90,9 @@ class Blocks:
         return jax.device_put(self.weights)
 
     def _mix(self, index: np.ndarray) -> Mixture:
-        stacked = self.components.block(index)
-        return mix(stacked, self._device_weights, index, self.components.site)
+        stack = Stack.of(self.components.block(index), self._device_weights)
+        family = stack.first()
+        return _kind(family)(stack, family, index, self.components.site)
 
     @cached_property
     def first(self) -> Mixture:
@@ -118,27 +133,13 @@ class Blocks:
 
     def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Draws of shape (rows, n, ...). Each depends on the seed and its position alone."""
-        seed = rng.integers(2**63)
+        seed = int(rng.integers(2**63))
         cumulative = np.cumsum(self.weights)
         picks = np.searchsorted(cumulative, rng.random(n) * cumulative[-1], side="right")
         one = self.first.stack
 
         def draw(mixture: Mixture) -> np.ndarray:
-            # A leaf holds the rows along the axis, if any, that is longer than for one row.
-            axes = tuple(
-                next((k - 1 for k in range(a.ndim) if a.shape[k] != b.shape[k]), None)
-                for a, b in zip(mixture.stack.leaves, one.leaves, strict=True)
-            )
-            # Samplers that reject would never end on an invalid parameter.
-            mixture.valid(kernels.validity(mixture.stack))
-            length = _ladder(n, BUDGET / (64 * len(mixture.rows) * self._width))
-            parts = []
-            for start in range(0, n, length):
-                columns = np.minimum(np.arange(start, start + length), n - 1)
-                tile = kernels.sample(
-                    mixture.stack, one.tree, axes, seed, mixture.rows, columns, picks[columns]
-                )
-                parts.append(np.asarray(tile)[:, : n - start])
-            return mixture.valid(np.concatenate(parts, axis=1))
+            tile = _ladder(n, BUDGET / (64 * len(mixture.rows) * self._width))
+            return sampling.draw(mixture, one, picks, seed, tile)
 
         return self.map(draw)

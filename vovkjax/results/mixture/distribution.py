@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
 from vovkjax.results.mixture import kernels
-from vovkjax.results.mixture.forecasts import Classes, Mixture
+from vovkjax.results.mixture.base import Mixture
+from vovkjax.results.mixture.counts import Classes
 from vovkjax.results.mixture.kernels import Stack
 from vovkjax.scores.families import view
 from vovkjax.scores.quadrature import invert

@@ -14,11 +14,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution
+from numpyro.distributions import BernoulliLogits, Distribution
 
+from vovkjax.errors import ModelError
 from vovkjax.scores import functionals
 from vovkjax.scores.families import view
+from vovkjax.scores.families.base import Family
 
 
 @partial(jax.tree_util.register_dataclass, data_fields=["leaves", "weights"], meta_fields=["tree"])
@@ -34,6 +37,10 @@ class Stack:
     def of(cls, stacked: Distribution, weights: Array) -> Stack:
         leaves, tree = jax.tree.flatten(stacked)
         return cls(tree, leaves, weights)
+
+    def first(self) -> Family:
+        """A view of the first component, on the host, to tell what kind they all are."""
+        return view(self.tree.unflatten([np.asarray(leaf)[0, ...] for leaf in self.leaves]))
 
     def each(self, function: Callable[[Distribution], Any]) -> Any:
         """``function`` of every component, along a first axis."""
@@ -55,9 +62,17 @@ class Stack:
         return self.weights.reshape((-1,) + (1,) * (values.ndim - 1))
 
 
+def _moment(functional: Callable[[Distribution], Array], d: Distribution) -> Array:
+    """NaN where the family has no such moment, just as where some parameters give none."""
+    try:
+        return functional(d)
+    except ModelError:
+        return jnp.full(d.shape(), jnp.nan)
+
+
 @jax.jit
 def means(stack: Stack) -> Array:
-    return stack.each(functionals.mean)
+    return stack.each(partial(_moment, functionals.mean))
 
 
 @jax.jit
@@ -70,14 +85,16 @@ def moments(stack: Stack) -> tuple[Array, Array]:
     """The mean, and the variance within the components plus that between them."""
     centres = means(stack)
     centre = stack.average(centres)
-    variance = stack.average(stack.each(functionals.variance) + (centres - centre) ** 2)
+    variance = stack.average(
+        stack.each(partial(_moment, functionals.variance)) + (centres - centre) ** 2
+    )
     return centre, jnp.where(jnp.isinf(centre), jnp.inf, variance)
 
 
 @jax.jit
 def extent(stack: Stack) -> tuple[Array, Array, Array]:
     """An interval that reaches 8 deviations beyond every component, and the least deviation."""
-    centres, sds = means(stack), jnp.sqrt(stack.each(functionals.variance))
+    centres, sds = means(stack), jnp.sqrt(stack.each(partial(_moment, functionals.variance)))
     return stack.least(centres - 8 * sds), -stack.least(-centres - 8 * sds), stack.least(sds)
 
 
@@ -90,17 +107,6 @@ def bounds(stack: Stack) -> tuple[Array, Array, Array]:
 
 
 @jax.jit
-def validity(stack: Stack) -> Array:
-    """0 for each row, or NaN where some component has a parameter that is NaN or invalid."""
-
-    def component(d: Distribution) -> Array:
-        somewhere = view(d).feasible(jnp.zeros(d.shape()))
-        return jnp.where(jnp.isnan(functionals.log_prob(d, somewhere)), jnp.nan, 0.0)
-
-    return stack.average(stack.each(component))
-
-
-@jax.jit
 def probs(stack: Stack) -> Array:
     """Class probabilities along a last axis, for a family that is a table of them."""
 
@@ -109,6 +115,10 @@ def probs(stack: Stack) -> Array:
         values = family.checked(family.probs, 1)
         return jnp.broadcast_to(values, d.batch_shape + values.shape[-1:])
 
+    if issubclass(stack.tree.node_data()[0], BernoulliLogits):
+        # One pass per class is many times faster than one over a last axis of length 2.
+        logits = stack.each(lambda d: jnp.broadcast_to(d.logits, d.batch_shape).astype(float))
+        return jnp.stack([stack.average(jax.lax.logistic(t)) for t in (-logits, logits)], -1)
     return stack.average(stack.each(table))
 
 
@@ -133,34 +143,3 @@ def density(stack: Stack, y: Array) -> Array:
 @jax.jit
 def cdf(stack: Stack, y: Array) -> Array:
     return jnp.minimum(stack.average(stack.each(lambda d: functionals.cdf(d, y))), 1)
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def sample(
-    stack: Stack,
-    row_tree: Any,
-    row_axes: tuple[int | None, ...],
-    seed: Array,
-    rows: Array,
-    columns: Array,
-    picks: Array,
-) -> Array:
-    """Entry (i, j) is drawn from component ``picks[j]``, with a key made from its position.
-
-    ``row_tree`` is the structure of a block of one row, and ``row_axes`` says along which axis
-    each leaf of one component holds the rows, if it does.
-    """
-    key = jax.random.key(seed, impl="threefry2x32")
-
-    def entry(row_key: Array, column: Array, leaves: list[Array]) -> Array:
-        leaves = [
-            leaf if axis is None else jnp.expand_dims(leaf, axis)
-            for leaf, axis in zip(leaves, row_axes, strict=True)
-        ]
-        return row_tree.unflatten(leaves).sample(jax.random.fold_in(row_key, column))[0]
-
-    def row(number: Array, leaves: list[Array]) -> Array:
-        return jax.vmap(entry, (None, 0, 0))(jax.random.fold_in(key, number), columns, leaves)
-
-    axes = [None if axis is None else axis + 1 for axis in row_axes]
-    return jax.vmap(row, (0, axes))(rows, [leaf[picks] for leaf in stack.leaves])

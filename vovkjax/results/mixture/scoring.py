@@ -10,8 +10,8 @@ import numpyro.distributions as dist
 
 from vovkjax.errors import ModelError
 from vovkjax.results.mixture import kernels
+from vovkjax.results.mixture.base import Mixture
 from vovkjax.results.mixture.distribution import MixtureDistribution
-from vovkjax.results.mixture.forecasts import Mixture
 from vovkjax.scores import Score, custom, density_rules, distance_rules
 from vovkjax.scores.families import points
 
