@@ -1,0 +1,219 @@
+"""Many Markov chains in lockstep: warm them up together, then run until they have converged."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from vovkjax.engines.frame import Frame, refit
+from vovkjax.engines.hamiltonian import Move
+from vovkjax.engines.kernels import Hmc, Nuts
+from vovkjax.engines.mixture import Mixture
+from vovkjax.engines.newton import climb
+from vovkjax.engines.progress import Progress
+from vovkjax.engines.sample import Sample, diagnosed
+from vovkjax.target.checks import check_nan
+from vovkjax.target.programs import in_parallel, lanes
+from vovkjax.target.rounding import agrees, fastest_precision
+from vovkjax.target.target import Target
+
+_ROUNDS = (8, 16, 32, 32, 48, 64, 96, 128, 192)  # steps in each round of warm-up
+_WORK = 2e9  # rows × parameters × gradients in one call, which cannot be interrupted
+_MOST_DIVERGENT = 0.002
+_MOST_VALUES = 2e8  # draws × parameters that are worth holding in search of convergence
+_STATISTICS = ("acceptance_rate", "diverging", "energy", "n_steps")
+
+
+class Chains:
+    """The chains' positions, with the frame, kernel and precision in which they move."""
+
+    def __init__(
+        self,
+        target: Target,
+        frame: Frame,
+        kernel: Hmc | Nuts,
+        rng: np.random.Generator,
+        progress: Progress,
+        z: np.ndarray | None = None,
+    ) -> None:
+        self.exact, self.frame, self.kernel = target, frame, kernel
+        self.rng, self.progress = rng, progress
+        self.streams = rng.spawn(lanes())
+        self.z = (
+            frame.draw(rng, 32 if isinstance(kernel, Hmc) and target.dim <= 200 else 16)
+            if z is None
+            else z
+        )
+        self.target = fastest_precision(target, self.z)
+        self.values = self.target.log_density(self.z)
+        for _ in range(40):  # Draw in the starts that a poor Gaussian put far out.
+            poor = ~(self.values > np.nanmax(self.values, initial=-np.inf) - 20 - 2 * target.dim)
+            if not poor.any():
+                break
+            self.z[poor] = (self.z[poor] + frame.mean) / 2
+            self.values = self.target.log_density(self.z)
+        self.rounds = 0
+        self.time = 2.0  # the autocorrelation time to expect
+
+    def advance(self, steps: int, fields: tuple[str, ...] = Move._fields) -> Move:
+        """Make steps, and return their record as chain × step × …, with only these fields."""
+        target, kernel = self.target, self.kernel
+        program = target.compile(type(kernel).program)
+        room = 128 if target.dim <= 200 else 16
+        work = len(self.z) * kernel.cost * target.dim * (target.structure.terms + target.dim)
+        stride = int(np.clip(_WORK / work, 1, room))
+        u = np.split(self.frame.whiten(self.z), len(self.streams))
+        values = np.split(self.values - target.shift, len(self.streams))
+
+        def lane(i: int, serials: np.ndarray) -> Move:
+            inputs = kernel.inputs(self.streams[i], serials, len(u[i]), target)
+            padded = [np.zeros((room, *x.shape[1:]), x.dtype) for x in inputs]
+            for buffer, x in zip(padded, inputs, strict=True):
+                buffer[: len(x)] = x
+            moves = program(self.frame, u[i], values[i], len(serials), *padded)
+            u[i], values[i] = moves.u[len(serials) - 1], moves.log_density[len(serials) - 1]
+            return Move(*(x[: len(serials)].swapaxes(0, 1) for x in moves))
+
+        blocks: dict[str, list[np.ndarray]] = {name: [] for name in fields}
+        suspects = []
+        for start in range(0, steps, stride):
+            serials = np.arange(start, min(start + stride, steps))
+            parts = in_parallel(lambda i: lane(i, serials), range(len(u)))  # noqa: B023
+            for name in fields:
+                blocks[name].append(np.concatenate([getattr(part, name) for part in parts]))
+            suspects += [part.suspect[np.isfinite(part.suspect[..., 0])][:4] for part in parts]
+            self.progress.advance(len(serials))
+        self.z = self.frame.colour(np.concatenate(u).astype(np.float64))
+        self.values = np.concatenate(values).astype(np.float64) + target.shift
+        self._examine(np.concatenate(suspects)[:32])
+        joined = {name: np.concatenate(parts, axis=1) for name, parts in blocks.items()}
+        return Move(*(joined.get(name) for name in Move._fields))  # type: ignore[arg-type]
+
+    def _examine(self, suspects: np.ndarray) -> None:
+        """Proposals with no finite density may show a faulty model, or float32 giving out."""
+        if len(suspects):
+            z = self.frame.colour(suspects.astype(np.float64))
+            exact = self.exact.value_and_grad(z)[0]
+            check_nan(self.exact, z[np.isnan(exact)], self.z[0], common=False)
+            if np.any(exact > self.values.min() - 5):
+                self._use_float64()
+
+    def _use_float64(self) -> None:
+        self.target = self.exact
+        self.values = self.target.log_density(self.z)
+
+    def warm_up(self, rounds: int = len(_ROUNDS)) -> None:
+        """Adapt the frame and the kernel from all chains at once, until both hold still."""
+        self.progress.begin(f"warming up {self.kernel.name}")
+        while self.rounds < rounds:
+            moves = self.advance(_ROUNDS[self.rounds])
+            self.rounds += 1
+            late = _ROUNDS[self.rounds - 1] // 4
+            usable = (moves.accepted & (moves.n_steps > 0))[:, late * (self.rounds > 1) :]
+            pairs = (x[:, -usable.shape[1] :][usable] for x in (moves.site, moves.gradient))
+            self.frame, steady = refit(self.frame, *pairs)
+            rejected = 1 - moves.accepted.mean()
+            sluggishness = _sluggishness(moves.u[:, late:], moves.accepted[:, late + 1 :])
+            trusted = steady or self.rounds > 2
+            self.kernel, good = self.kernel.tuned(moves, sluggishness if trusted else 0)
+            stay = min(1 - (1 - min(rejected, 0.2)) * (1 - sluggishness), 0.9)
+            self.time = (1 + stay) / (1 - stay)
+            if self._rescue(moves) == 0 and good and steady:
+                self.rounds = len(_ROUNDS)
+
+    def _rescue(self, moves: Move) -> int:
+        """Move the chains that are stuck, or far below the others, to where another one is."""
+        floor = np.median(self.values) - 15 - 5 * np.sqrt(self.target.dim)
+        stuck = ~(self.values > floor) | ~moves.accepted[:, -16:].any(axis=1)
+        if stuck.any() and not stuck.all():
+            donors = self.rng.choice(np.flatnonzero(~stuck), stuck.sum())
+            self.z[stuck], self.values[stuck] = self.z[donors], self.values[donors]
+        return int(stuck.sum())
+
+    def recentred(self) -> Chains | None:
+        """Chains in which the sites that the data pin down are no longer decentred.
+
+        A decentred coordinate has a prior precision of 1, and the mean square of its gradient is
+        its posterior precision. Where that is far above 1, the funnel points the other way.
+        """
+        target = self.exact
+        gradients = target.split(target.value_and_grad(self.z)[1])
+        pinned = {
+            name
+            for name in target.decentred
+            if np.quantile(np.median(gradients[name] ** 2, axis=0), 0.25) > 1.5
+        }
+        if not pinned:
+            return None
+        old, new = target.split(self.z), target.split(target.centred(self.z))
+        parts = [(new if name in pinned else old)[name].reshape(len(self.z), -1) for name in old]
+        z = np.concatenate(parts, axis=1)
+        target = replace(target, decentred=target.decentred - pinned)
+        guess = Frame(np.median(z, axis=0), np.diag(z.std(axis=0) + 1e-12))
+        mode = climb(target, guess, limit=15)
+        frame, start = (mode.frame, None) if mode.settled else (guess, z)
+        return Chains(target, frame, self.kernel.start(target), self.rng, self.progress, start)
+
+    def sample(self, ess: float) -> Sample:
+        """Run until converged. Divergences or rounding errors mean starting again."""
+        self.warm_up()
+        for _ in range(3):
+            used = self.target
+            sample = self._extend(ess)
+            if sample.failure:
+                break
+            if used is not self.exact and not (self.target is used and self._accurate(sample)):
+                self._use_float64()
+                sample = replace(sample, failure="float32 rounding distorted the density")
+            elif (rate := sample.statistics["diverging"].mean()) > _MOST_DIVERGENT:
+                self.kernel = self.kernel.finer()
+                sample = replace(sample, failure=f"{rate:.1%} of the transitions diverged")
+            else:
+                break
+        return sample
+
+    def _accurate(self, sample: Sample) -> bool:
+        z, values = sample.z.reshape(-1, self.exact.dim), sample.statistics["lp"].ravel()
+        index = np.linspace(0, len(z) - 1, 32).astype(int)
+        index[:2] = values.argmin(), values.argmax()
+        return agrees(values[index], self.exact.value_and_grad(z[index])[0])
+
+    def _extend(self, ess: float) -> Sample:
+        chains, dim = self.z.shape
+        most = max(min(50 * max(ess, 4000), _MOST_VALUES / dim), 3 * ess) / chains
+        wanted = max(1.25 * self.time * ess / chains, 100 * (1.5 * self.time - 1), 64)
+        z, statistics = np.empty((chains, 0, dim)), {}
+        while True:
+            steps = 2 * int(np.ceil((min(wanted, most) - z.shape[1]) / 2))
+            self.progress.begin(f"sampling by {self.kernel.name}", steps)
+            shift = self.target.shift
+            moves = self.advance(steps, ("u", "log_density", *_STATISTICS))
+            fresh = self.frame.colour(moves.u.reshape(-1, dim).astype(np.float64))
+            z = np.concatenate([z, fresh.reshape(moves.u.shape)], axis=1)
+            new = {name: getattr(moves, name) for name in _STATISTICS}
+            new["lp"] = moves.log_density.astype(np.float64) + shift
+            new["energy"] = moves.energy.astype(np.float64) - shift
+            new["step_size"] = np.full((chains, steps), self.kernel.step_size)
+            statistics = {k: np.hstack([statistics.get(k, v[:, :0]), v]) for k, v in new.items()}
+            shape = Mixture.of([self.frame])
+            sample = diagnosed(self.exact, z, statistics, shape, self.kernel.name, ess)
+            sample = replace(sample, dtype=self.target.dtype)
+            length, shortfall = z.shape[1], sample.convergence.shortfall(ess)
+            hopeless = length >= most or (length >= 500 and not length * shortfall < 3 * most)
+            if not sample.failure or hopeless:
+                return sample
+            wanted = length * min(1.15 * shortfall, 4)
+
+
+def _sluggishness(u: np.ndarray, accepted: np.ndarray) -> float:
+    """The largest correlation across an accepted move, of a coordinate or of its size, less the
+    noise to be expected in the largest of so many."""
+    count, dim = accepted.sum(), u.shape[2]
+    if count < 32:
+        return 0.0
+    centred = u - u.mean(axis=(0, 1))
+    x = np.concatenate([centred, np.abs(centred)], axis=2)
+    before, after = x[:, :-1][accepted], x[:, 1:][accepted]
+    jumps = ((after - before) ** 2).mean(axis=0) / (before.var(axis=0) + after.var(axis=0) + 1e-30)
+    return float(np.clip(1 - jumps.min() - np.sqrt(2 * np.log(2 * dim) / count), 0, 1))

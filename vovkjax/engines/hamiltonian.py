@@ -1,0 +1,100 @@
+"""One Hamiltonian transition in whitened coordinates, shared by the chains and by SMC.
+
+The integrator solves the motion under a standard Normal exactly, and kicks with the rest of the
+force: the rotate-kick-rotate splitting of Casas, Sanz-Serna and Shaw (2022). Near a Gaussian, one
+or two kicks make a draw that is almost independent of the last. With no kick, a quarter turn is an
+independence proposal. With ``rotate=False`` it is position Verlet, and with no kick a random walk.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from blackjax.mcmc.hmc import hmc_proposal
+from blackjax.mcmc.integrators import IntegratorState
+from jax import Array
+
+DIVERGENCE = 1000.0
+
+
+class Move(NamedTuple):
+    """The state after a transition, and what was seen on the way.
+
+    ``gradient`` is the log density's at ``site``, the place of the last kick. ``suspect`` is the
+    proposal where its log density was not finite, and NaN otherwise.
+    """
+
+    u: Array
+    log_density: Array
+    accepted: Array
+    acceptance_rate: Array
+    diverging: Array
+    energy: Array
+    n_steps: Array
+    site: Array
+    gradient: Array
+    suspect: Array
+
+
+def transition(
+    log_density: Callable[[Array], Array],
+    u: Array,
+    value: Array,
+    momentum: Array,
+    log_uniform: Array,
+    time: Array,
+    kicks: Array,
+    *,
+    rotate: bool,
+) -> Move:
+    """Move from ``u``, whose log density is ``value``. The caller supplies the random numbers,
+    which costs less to compile and to run than drawing them at each step."""
+
+    def flow(u: Array, p: Array, t: Array) -> tuple[Array, Array]:
+        if not rotate:
+            return u + t * p, p
+        return jnp.cos(t) * u + jnp.sin(t) * p, jnp.cos(t) * p - jnp.sin(t) * u
+
+    def integrate(state: IntegratorState, step: Array) -> IntegratorState:
+        def kick(_: Array, carry: Any) -> Any:
+            u, p, _, _ = carry
+            gradient = jax.grad(log_density)(u)
+            # Any force that depends on the position alone leaves the acceptance test exact.
+            gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
+            return *flow(u, p + step * (gradient + u if rotate else gradient), step), u, gradient
+
+        start = (*flow(state.position, state.momentum, step / 2), *state.logdensity_grad)
+        u, p, site, gradient = jax.lax.fori_loop(0, kicks, kick, start)
+        u, p = flow(u, p, jnp.where(kicks > 0, -step, step) / 2)
+        return IntegratorState(u, p, log_density(u), (site, gradient))
+
+    def kinetic_energy(momentum: Array, position: Array | None = None) -> Array:
+        return (momentum**2).sum() / 2
+
+    def accept(log_uniform: Array, log_ratio: Array, old: Any, new: Any) -> Any:
+        log_ratio = jnp.where(log_ratio < jnp.inf, log_ratio, -jnp.inf)
+        accepted = log_uniform < log_ratio
+        chosen = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, old)
+        return chosen, (accepted, jnp.exp(jnp.minimum(log_ratio, 0)), None)
+
+    step = time / jnp.maximum(kicks, 1)
+    propose = hmc_proposal(integrate, kinetic_energy, step, 1, DIVERGENCE, sample_proposal=accept)
+    state, info, _ = propose(log_uniform, IntegratorState(u, momentum, value, (u, u)))
+    end = info.proposal
+    finite = jnp.isfinite(end.logdensity)
+    # Stepping into a region of zero density at an ordinary speed is no divergence.
+    diverging = info.is_divergent & (finite | ~(kinetic_energy(end.momentum) < DIVERGENCE + u.size))
+    return Move(
+        state.position,
+        state.logdensity,
+        info.is_accepted,
+        info.acceptance_rate,
+        diverging,
+        kinetic_energy(state.momentum) - state.logdensity,
+        kicks,
+        *end.logdensity_grad,
+        jnp.where(finite, jnp.nan, end.position),
+    )

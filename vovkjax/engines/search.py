@@ -1,0 +1,230 @@
+"""Look for the modes of a posterior, and for mass that a set of draws has missed.
+
+This is a search and no proof: it can say only that it found nothing else.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import logsumexp
+
+from vovkjax.engines import starts
+from vovkjax.engines.frame import Frame
+from vovkjax.engines.lbfgs import ascend
+from vovkjax.engines.newton import Mode, climb, no_posterior
+from vovkjax.engines.progress import Progress
+from vovkjax.target.checks import check_nan
+from vovkjax.target.rounding import fastest_precision
+from vovkjax.target.start import starting_point
+from vovkjax.target.target import Target
+
+MOST_MODES = 32
+_SEARCH_ROWS = 2000
+_IRRELEVANT = 12.0  # a mode this far below the best in log mass is dropped
+_WIDENINGS = np.array([1.5, 2, 3, 5, 10, 30, 100, 1000])
+
+
+def find_modes(target: Target, rng: np.random.Generator, progress: Progress) -> list[Mode]:
+    """The modes that carry mass, heaviest first."""
+    progress.begin("finding modes")
+    small = _thinned(target, rng)
+    if target.structure.concave:
+        modes = [_first_mode(small, rng)]
+    else:
+        modes = _Search(small, rng, progress, exact=small is target).run()
+    if small is target:
+        return modes
+    found: list[Mode] = []
+    for mode in modes:
+        _add(target, found, climb(target, mode.frame))
+    return _ranked(found)
+
+
+def _thinned(target: Target, rng: np.random.Generator) -> Target:
+    """A reweighted subset of many rows. It only suggests points, which all the rows then judge."""
+    n, size = target.structure.terms, max(_SEARCH_ROWS, 80 * target.dim)
+    if n < 4 * size or n != target.bound.n or target.baked or target.structure.improper:
+        return target
+    try:
+        small = target.subset(rng.choice(n, size, replace=False))
+    except (TypeError, ValueError, IndexError):  # Its rows interact.
+        return target
+    same = small.structure.shapes == target.structure.shapes
+    return replace(small, eta=target.eta * n / size) if same else target
+
+
+def _first_mode(target: Target, rng: np.random.Generator, tolerance: float = 0.1) -> Mode:
+    frame = Frame(starting_point(target, rng), np.eye(target.dim))
+    if target.dim > 200:  # Far from the mode, a Newton step is not worth its d gradients.
+        u = ascend(target, frame, np.zeros((1, target.dim)), 200)[0][0]
+        frame = frame._replace(mean=frame.colour(u))
+    return climb(target, frame, tolerance=tolerance, limit=100 if target.dim <= 200 else 20)
+
+
+class _Search:
+    """Batched climbs from many starts, in the coordinates that whiten the log-loss fit."""
+
+    def __init__(
+        self, target: Target, rng: np.random.Generator, progress: Progress, *, exact: bool
+    ) -> None:
+        self.target, self.rng, self.progress = target, rng, progress
+        # The losses of a subset are a noisy guide to which mode is the best on all the rows.
+        self.margin = _IRRELEVANT if exact else np.inf
+        self.modes: list[Mode] = []
+        self.climbs = 0
+        surrogate = target.surrogate()
+        if surrogate is target:
+            self.modes.append(rough := _first_mode(target, rng))
+        else:
+            try:
+                rough = _first_mode(surrogate, rng, tolerance=1.0)
+            except ValueError:  # Log loss is undefined or infinite here, so go without it.
+                surrogate, rough = target, _first_mode(target, rng)
+        self.frame = rough.frame
+        heavy = target.structure.terms * target.dim > 10_000
+        self.quick = fastest_precision(target, self.frame.draw(rng, 32)) if heavy else target
+        self.surrogate = (
+            self.quick if surrogate is target else replace(surrogate, dtype=self.quick.dtype)
+        )
+
+    def run(self) -> list[Mode]:
+        target, rng = self.target, self.rng
+        count = 16 if target.dim <= 6 or target.dim > 200 else 32
+        bounded = self.surrogate is not self.quick
+        for attempt in range(8):
+            known = len(self._heavy())
+            subsets = [starts.by_chance(target, rng, count // 2)]
+            subsets.append(starts.by_position(target, rng, count // 2))
+            scattered = [
+                self.frame.whiten(target.prior_draws(rng, 10)),
+                rng.standard_normal((6, target.dim)) * np.array([0, 5, 5, 20, 20, 20])[:, None],
+            ]
+            self._explore(np.concatenate([*scattered, self._fits(np.concatenate(subsets))]))
+            if not self.modes:
+                self.modes.append(_first_mode(target, rng))
+            if bounded:
+                for mode in _ranked(self.modes)[: 1 if attempt == 0 else 3]:
+                    losses = target.losses(mode.frame.mean)
+                    self._explore(self._fits(starts.by_fit(target, rng, 16, losses)))
+            if len(self._heavy()) <= max(known, 1):
+                break
+        return _ranked(self.modes, self.margin)[: MOST_MODES if self.margin < np.inf else 4]
+
+    def _heavy(self) -> list[Mode]:
+        return _ranked(self.modes) if self.modes else []
+
+    def _fits(self, weights: np.ndarray) -> np.ndarray:
+        origin = np.zeros((len(weights), self.target.dim))
+        return ascend(self.surrogate, self.frame, origin, 12, weights)[0]
+
+    def _explore(self, u: np.ndarray) -> None:
+        """Climb from whitened points, and finish the climbs that may lead to a new mode."""
+        u = u[np.isfinite(u).all(axis=1)]
+        for iterations in (16, 32, 64):
+            u, values, slopes = ascend(self.quick, self.frame, u, iterations)
+            self.progress.advance(1)
+            order = np.argsort(-values)[: np.isfinite(values).sum()]
+            u, values, slopes = u[order], values[order], slopes[order]
+            if len(u) and not self.modes:
+                self._finish(self.frame.colour(u[0]))
+            if len(u):
+                open_ = self._promising(self.frame.colour(u), values, slopes)
+                u, values = u[open_], values[open_]
+            if not len(u):
+                return
+        z = self.frame.colour(u)
+        while len(z) and self.climbs < min(4 + 3 * len(self._heavy()), 3 * MOST_MODES):
+            self._finish(z[0])
+            rest = ~self._explained(z, values) & (self.frame._replace(mean=z[0]).radius(z) > 0.3)
+            z, values = z[rest], values[rest]
+
+    def _finish(self, z: np.ndarray) -> None:
+        self.climbs += 1
+        limit = 60 if self.target.dim <= 200 else 10
+        _add(self.target, self.modes, climb(self.target, self.frame._replace(mean=z), limit=limit))
+
+    def _promising(self, z: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Points off the known modes whose loss is low enough, or still falling fast enough, to
+        matter. No region can hold more than the whole prior at its loss."""
+        log_base, _ = self.target.parts(z)
+        best = max(mode.log_mass for mode in self.modes)
+        ceiling = values - log_base + np.minimum(slopes, 1e9) ** 2
+        return ~self._explained(z, values) & ~(ceiling < best - self.margin)
+
+    def _explained(self, z: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Points at a known mode, or on its slope."""
+        explained = np.zeros(len(z), bool)
+        for mode in self.modes:
+            radius, fall = mode.frame.radius(z), mode.log_density - values
+            on_slope = (radius < _reach(z.shape[1])) & (fall > radius**2 / 8)
+            explained |= on_slope | ((radius < 1) & (fall > -0.5))
+        return explained
+
+
+def _reach(dim: int) -> float:
+    """A radius that holds all but about 10⁻⁵ of a standard Normal."""
+    return np.sqrt(dim) + 3.5
+
+
+def _add(target: Target, modes: list[Mode], new: Mode) -> None:
+    """Keep ``new`` unless it is close to a known mode with no valley between the two."""
+    if not np.isfinite(new.log_mass):
+        return
+    for i, old in enumerate(modes):
+        a, b = old.frame.mean, new.frame.mean
+        distance = max(old.frame.radius(b), new.frame.radius(a))
+        if distance < _reach(target.dim) or not (new.settled and old.settled):
+            path = target.value_and_grad(a + np.linspace(0, 1, 8)[:, None] * (b - a))[0]
+            if distance < 1 or path.min() > min(old.log_density, new.log_density) - 0.5:
+                modes[i] = new if new.log_density > old.log_density else old
+                return
+    modes.append(new)
+
+
+def _ranked(modes: list[Mode], margin: float = _IRRELEVANT) -> list[Mode]:
+    """A climb that ran out of steps counts only if it got highest."""
+    top = max(mode.log_density for mode in modes)
+    modes = [mode for mode in modes if mode.settled or mode.log_density == top]
+    modes.sort(key=lambda mode: -mode.log_mass)
+    return [mode for mode in modes if not mode.log_mass < modes[0].log_mass - margin]
+
+
+def missed_mass(
+    target: Target,
+    rng: np.random.Generator,
+    frames: list[Frame],
+    z: np.ndarray,
+    values: np.ndarray,
+    log_mass: float,
+) -> float:
+    """The mass outside the frames' ellipsoids, as a multiple of ``exp(log_mass)``.
+
+    ``z`` are draws from inside, with log densities ``values``; the ellipsoids grow to hold them.
+    Prior draws find broad plateaus. Plateaus too narrow for that are mostly cones, along which a
+    classifier grows steeper, so the draws are also stretched from the origin and from their mean.
+    """
+    dim = target.dim
+
+    def radius(points: np.ndarray) -> np.ndarray:
+        return np.min([frame.radius(points) for frame in frames], axis=0)
+
+    limit = max(radius(z[:: max(len(z) // 2000, 1)]).max(), np.sqrt(dim) + 2.5)
+    prior = target.prior_draws(rng, 256)
+    picked = rng.integers(len(z), size=(2, len(_WIDENINGS), 16))
+    centres = np.stack([np.zeros(dim), frames[0].mean])[:, None, None]
+    stretched = centres + _WIDENINGS[:, None, None] * (z[picked] - centres)
+    points = np.concatenate([prior, stretched.reshape(-1, dim)])
+    log_base, log_density = target.parts(points)
+    undefined = np.isnan(log_density[:256]) & np.isfinite(log_base[:256])
+    check_nan(target, prior[undefined], z[0], common=undefined.mean() > 0.02)
+    outside = (radius(points) > limit) & np.isfinite(log_density)
+    log_density = np.where(outside, log_density, -np.inf)
+    from_prior = logsumexp(log_density[:256] - np.where(outside, log_base, 0)[:256]) - np.log(256)
+    ratios = log_density[256:].reshape(picked.shape) - values[picked]
+    from_rays = logsumexp(ratios, axis=2) - np.log(16) + dim * np.log(_WIDENINGS)
+    if target.structure.improper and from_rays[1, -1] > 0:
+        best = ratios[1, -1].argmax()
+        raise no_posterior(target, z[picked[1, -1, best]] - frames[0].mean)
+    return float(np.exp(min(max(from_prior - log_mass, from_rays.max()), 100)))

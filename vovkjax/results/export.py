@@ -1,0 +1,93 @@
+"""Export to ArviZ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vovkjax import scores
+from vovkjax.engines.sample import Sample
+from vovkjax.errors import ModelError
+from vovkjax.models.bound import Bound
+from vovkjax.models.sites import Run
+from vovkjax.target.structure import site_losses
+from vovkjax.target.target import Target
+
+_MOST_POINTWISE = 5e8  # draws × losses, which is 4 GB
+
+
+def labelled_axes(bound: Bound, site: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
+    """Dimension name -> labels, for each axis of a site."""
+    given = bound.labels.get(site, {})
+    if tuple(map(len, given.values())) == tuple(shape):
+        return dict(given)
+    return {f"{site}_dim_{axis}": range(size) for axis, size in enumerate(shape)}
+
+
+def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:
+    """A DataTree for ArviZ 1, or an InferenceData for earlier versions."""
+    import arviz
+    import xarray
+
+    target, bound = sample.target, sample.target.bound
+    drawn = {"chain": range(sample.z.shape[0]), "draw": range(sample.z.shape[1])}
+
+    def group(values: Mapping[str, Any], leading: Mapping[str, Any], by_row: bool = False) -> Any:
+        variables = {}
+        for site, value in values.items():
+            shape = value.shape[len(leading) :]
+            axes = labelled_axes(bound, site, shape)
+            if by_row and shape[:1] == (bound.n,):
+                axes = {"row": range(shape[0]), **dict(list(axes.items())[1:])}
+            coords = {name: np.asarray(labels) for name, labels in {**leading, **axes}.items()}
+            variables[site] = xarray.DataArray(np.array(value), coords, list(coords))
+        attrs = {"inference_library": "vovkjax", "sampler": sample.sampler, "eta": target.eta}
+        return xarray.Dataset(variables, attrs=attrs)
+
+    observed = target.entries(sample.z[0, 0])["observed"]
+    groups = {
+        "posterior": group(sample.draws, drawn),
+        "sample_stats": group(sample.statistics, drawn),
+    }
+    if observed:
+        values = {site: _as_observed(*seen[:2]) for site, seen in observed.items()}
+        groups["observed_data"] = group(values, {}, by_row=True)
+    for name, view in {"log_likelihood": _log_likelihood, "loss": _losses}.items():
+        if {"log_likelihood": log_likelihood, "loss": loss}[name]:
+            groups[name] = group(_pointwise(sample, view), drawn, by_row=True)
+    tree = xarray.DataTree.from_dict(groups)
+    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+
+
+def _as_observed(y: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """A masked entry was not observed, whatever value stands in its place."""
+    return y if mask.all() or mask.ndim > y.ndim else np.where(mask, y, np.nan)
+
+
+def _pointwise(sample: Sample, view: Any) -> dict[str, np.ndarray]:
+    target = sample.target.with_rows(sample.target.bound.rows)
+    if target.structure is not sample.target.structure and target.dim != sample.target.dim:
+        raise ModelError("The model has changed since it was fitted. Fit it again.")
+    z = sample.z.reshape(-1, target.dim)
+    size = len(z) * sum(math.prod(s.shape) for s in target.program(view).shapes.values())
+    if size > _MOST_POINTWISE:
+        raise ValueError(
+            f"A value for every draw and row would take {size * 8 / 1e9:.1f} GB, and the limit is "
+            f"{_MOST_POINTWISE * 8 / 1e9:.0f} GB. Score held-out rows with .predict(new).score()."
+        )
+    values = target.evaluate(view, z, target.width(256))
+    return {site: v.reshape(sample.z.shape[:2] + v.shape[1:]) for site, v in values.items()}
+
+
+def _losses(target: Target, run: Run) -> Any:
+    return site_losses(run.outcomes, target.loss)
+
+
+def _log_likelihood(target: Target, run: Run) -> Any:
+    outcomes = {name: outcome for name, outcome in run.outcomes.items() if not outcome.incurred}
+    if not outcomes:
+        raise ModelError("The model has losses but no likelihood. Ask for loss=True instead.")
+    return {name: -o._replace(scale=1.0).losses(scores.log) for name, o in outcomes.items()}

@@ -1,0 +1,151 @@
+"""The result of a fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vovkjax.engines.diagnostics import scalars
+from vovkjax.engines.normalizer import log_normalizer
+from vovkjax.engines.sample import Sample
+from vovkjax.errors import ModelError
+from vovkjax.results.export import labelled_axes, to_arviz
+from vovkjax.results.predictive import Predictive
+from vovkjax.target.forecast import Forecasts, why_rows_interact
+from vovkjax.target.programs import one_blas_thread
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """How a sample was made and how good it is.
+
+    Attributes:
+        sampler: ``"hmc"``, ``"nuts"`` or ``"smc"``.
+        r_hat: the largest rank-normalised split R-hat of any parameter.
+        ess_bulk: the smallest bulk effective sample size.
+        ess_tail: the smallest tail effective sample size.
+        divergences: the number of divergent transitions among the draws.
+        precision: ``"float32"`` or ``"float64"``, in which the sampler ran.
+        notes: what the search found, and any attempts that failed.
+    """
+
+    sampler: str
+    chains: int
+    draws_per_chain: int
+    r_hat: float
+    ess_bulk: float
+    ess_tail: float
+    divergences: int
+    precision: str
+    notes: tuple[str, ...]
+
+
+class Posterior:
+    """A converged sample of prior × exp(−eta · summed loss). ``vovkjax.fit`` makes one.
+
+    Attributes:
+        draws: site -> array of shape chain × draw × …, constrained and equally weighted. It holds
+            the latent sites, and the deterministic ones that are not per row.
+        eta: the learning rate.
+        diagnostics: see :class:`Diagnostics`.
+    """
+
+    def __init__(self, sample: Sample, seed: int) -> None:
+        self._sample, self._seed = sample, seed
+        self.draws = dict(sample.draws)
+        self.eta = sample.target.eta
+        self.diagnostics = Diagnostics(
+            sample.sampler,
+            *sample.z.shape[:2],
+            r_hat=sample.convergence.worst_r_hat,
+            ess_bulk=float(np.nanmin(sample.convergence.ess_bulk)),
+            ess_tail=float(np.nanmin(sample.convergence.ess_tail)),
+            divergences=int(np.sum(sample.statistics.get("diverging", 0))),
+            precision=np.dtype(sample.dtype).name,
+            notes=sample.notes,
+        )
+
+    def __repr__(self) -> str:
+        found = self.diagnostics
+        losses = sorted({score.name for score in self._sample.target.scores.values()})
+        return (
+            f"<Posterior of {', '.join(self.draws)}: {' and '.join(losses) or 'stated'} loss, "
+            f"eta {self.eta:g}, {found.chains} × {found.draws_per_chain} draws by {found.sampler}, "
+            f"R-hat {found.r_hat:.3f}, ESS {min(found.ess_bulk, found.ess_tail):.0f}>"
+        )
+
+    @cached_property
+    def _normalizer(self) -> tuple[float, float]:
+        with one_blas_thread():
+            return log_normalizer(self._sample, np.random.default_rng(self._seed))
+
+    @property
+    def log_normalizer(self) -> float:
+        """log ∫ exp(−eta · summed loss) d prior, computed at first use.
+
+        Under log loss at eta = 1 it is the log marginal likelihood. An improper prior counts as
+        a density of 1.
+        """
+        return self._normalizer[0]
+
+    @property
+    def log_normalizer_se(self) -> float:
+        """The Monte Carlo standard error of :attr:`log_normalizer`."""
+        return self._normalizer[1]
+
+    def summary(self) -> pd.DataFrame:
+        """One row per parameter: mean, sd, median, central 95% interval and diagnostics."""
+        import pandas as pd
+
+        sample, names = self._sample, []
+        for site, value in sample.draws.items():
+            axes = list(labelled_axes(sample.target.bound, site, value.shape[2:]).values())
+            for index in np.ndindex(value.shape[2:]):
+                labels = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
+                names.append(f"{site}[{labels}]" if index else site)
+        x = scalars(sample.draws).reshape(-1, len(names)).astype(float)
+        low, median, high = np.quantile(x, [0.025, 0.5, 0.975], axis=0)
+        columns = {"mean": x.mean(axis=0), "sd": x.std(axis=0, ddof=1)}
+        columns |= {"2.5%": low, "50%": median, "97.5%": high}
+        found = sample.convergence
+        columns |= {"ess_bulk": found.ess_bulk.round(), "ess_tail": found.ess_tail.round()}
+        return pd.DataFrame(columns | {"r_hat": found.r_hat}, index=names)
+
+    @cached_property
+    def _interaction(self) -> str | None:
+        return why_rows_interact(self._sample.target, self._sample.z[:2, -1])
+
+    def predict(self, new: Any, site: str | None = None) -> Predictive:
+        """The mixture over the draws of the model's forecast, for each row of ``new``.
+
+        ``new`` needs no outcome column. ``site`` names an observed site where there are several,
+        or a per-row deterministic site, which is then treated as a point forecast.
+        """
+        if self._interaction:
+            raise ModelError(
+                f"The model cannot predict new rows, because its rows interact: {self._interaction}."
+                " Compute lags and scalings in the data, or pass .draws to numpyro's Predictive."
+            )
+        target = self._sample.target
+        forecasts = Forecasts(target, self._sample.z.reshape(-1, target.dim), new, site)
+        return Predictive(
+            forecasts,
+            classes=target.bound.classes.get(forecasts.site),
+            encode=partial(target.bound.encode_outcome, forecasts.site),
+        )
+
+    def to_arviz(self, *, log_likelihood: bool = False, loss: bool = False) -> Any:
+        """The draws, sampler statistics and observed data, in the installed ArviZ's container.
+
+        Args:
+            log_likelihood: add the group ``log_likelihood``, each row's untempered log
+                probability under each draw. ``az.loo`` needs it.
+            loss: add the group ``loss``, each row's loss under each draw, without eta.
+        """
+        return to_arviz(self._sample, log_likelihood=log_likelihood, loss=loss)

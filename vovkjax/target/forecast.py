@@ -1,0 +1,127 @@
+"""The model's forecasts for new rows, one for each draw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from vovkjax.errors import ModelError
+from vovkjax.models.sites import Run
+from vovkjax.scores import unwrap
+from vovkjax.target.checks import check_indices
+from vovkjax.target.programs import precision
+from vovkjax.target.target import Target
+
+
+def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
+    """None if every row has its own loss; otherwise the evidence that it has not.
+
+    The test is numerical: at each point of ``z``, a shuffled subset of the rows must keep its
+    losses, and the prior must not change.
+    """
+    n = target.bound.n
+    if n is None:
+        return "it takes no rows"
+    if target.baked & set(target.bound.rows):
+        return (
+            "it calls NumPy or Python on the values of its columns (use jax.numpy, and pass "
+            "sizes, such as a number of groups, as integers)"
+        )
+    whole = target.with_rows(target.bound.rows).surrogate()
+    if whole.structure.terms != n:
+        return f"it has {whole.structure.terms} losses for {n} rows"
+    rng = np.random.default_rng(0)
+    for point in z:
+        index = rng.permutation(n)[: min(n // 2, 64)] if n > 1 else np.zeros(2, int)
+        try:
+            part = target.subset(index).surrogate()
+        except (TypeError, ValueError, IndexError) as error:
+            return f"it fails on a subset of its rows ({str(error).splitlines()[0].rstrip('.')})"
+        if part.structure.shapes != whole.structure.shapes:
+            return "it has a latent variable for each row"
+        if part.structure.terms != len(index):
+            return "its number of losses does not follow the number of rows"
+        priors = [list(t.entries(point)["priors"].values()) for t in (part, whole)]
+        if not _same(*priors):
+            return "its prior depends on the rows"
+        if not _same(part.losses(point), whole.losses(point)[index]):
+            return "a row's loss depends on other rows, as with lags or centring inside the model"
+    return None
+
+
+def _same(a: Any, b: Any) -> bool:
+    return np.allclose(a, b, rtol=1e-7, atol=1e-9, equal_nan=True)
+
+
+@dataclass(frozen=True)
+class _Forecast:
+    """The view that gives one site's distribution. A deterministic site is a point forecast."""
+
+    site: str
+
+    def __call__(self, target: Target, run: Run) -> dist.Distribution:
+        if self.site in run.deterministic:
+            return dist.Delta(run.deterministic[self.site])
+        outcome = run.outcomes[self.site]
+        base = unwrap(outcome.distribution)[0]
+        assert outcome.y is not None
+        full = jax.numpy.broadcast_shapes(outcome.y.shape, base.shape())
+        batch = full[: len(full) - base.event_dim]
+        return base if base.batch_shape == batch else _broadcast(base, batch)
+
+
+def _broadcast(base: dist.Distribution, batch: tuple[int, ...]) -> dist.Distribution:
+    """A distribution that is the same for all rows, with a batch shape that says so."""
+    copy = jax.tree.map(lambda leaf: leaf, base)
+    copy._batch_shape = batch
+    return copy
+
+
+class Forecasts:
+    """One site's distribution under each draw ``z``, for blocks of new rows."""
+
+    def __init__(self, target: Target, z: np.ndarray, new: Any, site: str | None) -> None:
+        structure = target.structure
+        per_row = [name for name in structure.needs if name not in structure.deterministic]
+        if site is None and len(structure.observed) == 1:
+            site = structure.observed[0]
+        if site not in per_row:
+            raise ModelError(
+                f"Say which site to predict: site= takes one of {per_row}."
+                if per_row
+                else "The model states its losses itself and forecasts nothing. Record a "
+                "forecast with numpyro.deterministic, and pass its name as site=."
+            )
+        assert site is not None
+        self.site, self.size, self._z, self._target = site, len(z), z, target
+        self._new, self.rows = target.bound.encode(new, structure.needs[site])
+        self._blocks: dict[int, Target] = {}
+        first = self._on(np.zeros(2, int))
+        forecast = first.program(_Forecast(site)).shapes
+        self.shape: tuple[int, ...] = forecast.shape()[1:]
+        if first.structure.indexes:
+            padded = np.arange(2 ** int(np.ceil(np.log2(max(self.rows, 2))))) % self.rows
+            check_indices(self._on(padded), z[0], self._new)
+
+    def _on(self, index: np.ndarray) -> Target:
+        """The target on some new rows. A training row fills the columns that play no part."""
+        rows = {
+            name: self._new[name][index] if name in self._new else column[np.zeros_like(index)]
+            for name, column in self._target.bound.rows.items()
+        }
+        if len(index) not in self._blocks:
+            self._blocks[len(index)] = self._target.with_rows(rows)
+        block = self._blocks[len(index)]
+        return replace(block, bound=replace(block.bound, rows=rows), _on_device={})
+
+    def block(self, index: np.ndarray) -> dist.Distribution:
+        """The distributions for these rows, with a leading axis of draws on every leaf."""
+        target = self._on(index)
+        program = target.program(_Forecast(self.site))
+        with precision(np.float64):
+            stacked = program.compiled("batch", lambda: jax.vmap(program, (0, None)))
+            return stacked(self._z, target.arrays)

@@ -1,0 +1,134 @@
+"""Traced programs: their identity, their compiled forms, and where they run.
+
+A cache keyed on the model object would go stale when a notebook global changes. So every public
+call traces the model once, and looks its compiled code up by what that trace contains.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxpr_as_fun
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# These parameters hold derivative rules. They are new closures at every trace.
+_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+
+
+@contextmanager
+def precision(dtype: type) -> Iterator[None]:
+    """Compute in ``dtype`` in this thread, with matrix products at full precision."""
+    with jax.enable_x64(dtype is np.float64), jax.default_matmul_precision("highest"):
+        yield
+
+
+class Program:
+    """A function frozen as it was when traced, with the compiled functions built on it."""
+
+    def __init__(self, fn: Callable[..., Any], *arguments: Any) -> None:
+        # The lambda is new each time, which keeps JAX from answering out of its own cache.
+        self.jaxpr, self.shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*arguments)
+        self._inputs = jax.tree.structure(arguments)
+        self._outputs = jax.tree.structure(self.shapes)
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._outputs.unflatten(jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments)))
+
+    def compiled(self, key: Hashable, build: Callable[[], Callable[..., Any]]) -> Any:
+        """``jax.jit(build())``, kept for as long as this program is."""
+        if key not in self._compiled:
+            self._compiled.setdefault(key, jax.jit(build()))
+        return self._compiled[key]
+
+    def fingerprint(self) -> Hashable:
+        """Equal for two programs only if they compute the same, constants included."""
+        return self._inputs, self._outputs, _describe(self.jaxpr)
+
+
+def _describe(value: Any) -> Hashable:
+    if hasattr(value, "eqns"):
+        return _describe_jaxpr(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_describe, value))
+    if isinstance(value, dict):
+        return tuple((k, _describe(v)) for k, v in value.items() if k not in _RULES)
+    if isinstance(value, float):
+        return repr(value)  # NaN differs from itself
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        array = np.asarray(value)
+        return array.shape, array.dtype, hashlib.sha1(array.tobytes()).digest()
+    return value if isinstance(value, Hashable) else repr(value)
+
+
+def _describe_jaxpr(closed: Any) -> Hashable:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    numbers = {v: i for i, v in enumerate(inputs)}
+
+    def atoms(variables: Iterable[Any]) -> Hashable:
+        return tuple(
+            (v.aval, _describe(v.val)) if isinstance(v, Literal) else numbers[v] for v in variables
+        )
+
+    steps = []
+    for eqn in jaxpr.eqns:
+        steps.append((eqn.primitive, atoms(eqn.invars), _describe(eqn.params)))
+        for v in eqn.outvars:
+            numbers[v] = len(numbers)
+    constants = _describe(getattr(closed, "consts", ()))
+    return tuple(v.aval for v in inputs), constants, tuple(steps), atoms(jaxpr.outvars)
+
+
+def lanes() -> int:
+    """How many groups to split work into. XLA runs a small problem on one CPU core, so threads
+    multiply its rate. The count ignores the machine, because draws depend on it."""
+    return 2 if jax.default_backend() == "cpu" else 1
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="vovkjax")
+
+
+def in_parallel(fn: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """``[fn(item) for item in items]`` on threads. An interrupt drops what has not started."""
+    items = list(items)
+    if len(items) == 1:
+        return [fn(items[0])]
+    return list(_pool(os.getpid()).map(fn, items))
+
+
+def in_blocks(fn: Callable[..., Any], width: int, *batch: Any) -> Any:
+    """Apply ``fn`` to arrays of any length, in blocks of one length so that it compiles once."""
+    count = len(batch[0])
+
+    def block(start: int) -> Any:
+        index = np.minimum(np.arange(start, start + width), count - 1)
+        return fn(*jax.tree.map(partial(np.take, indices=index, axis=0), batch))
+
+    blocks = in_parallel(block, range(0, count, width))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """NumPy's idle BLAS threads spin after each product, on the cores that XLA needs."""
+    return _blas().limit(limits=1, user_api="blas")

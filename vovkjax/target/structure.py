@@ -1,0 +1,281 @@
+"""What one trace of a model and its losses reveals, before any number is computed."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from vovkjax.errors import ModelError
+from vovkjax.models.sites import MAX_DIM, Run
+from vovkjax.scores import Score, resolve, unwrap
+from vovkjax.target.flow import AFFINE, CONSTANT, EXPONENTIAL, SIGMOID, Flow, follow
+from vovkjax.target.programs import Program, precision
+
+_KEPT = 32  # structures whose compiled code stays in memory
+_cache: OrderedDict[Hashable, Structure] = OrderedDict()
+
+# The log density is concave if this parameter has this form and the others are constant.
+_CONCAVE: dict[type, tuple[str, str]] = {
+    **dict.fromkeys((dist.Normal, dist.Laplace, dist.Logistic), ("loc", AFFINE)),
+    dist.MultivariateNormal: ("loc", AFFINE),
+    **dict.fromkeys((dist.BernoulliLogits, dist.BinomialLogits), ("logits", AFFINE)),
+    **dict.fromkeys((dist.CategoricalLogits, dist.GeometricLogits), ("logits", AFFINE)),
+    **dict.fromkeys((dist.BernoulliProbs, dist.BinomialProbs), ("probs", SIGMOID)),
+    **dict.fromkeys((dist.Poisson, dist.Exponential), ("rate", EXPONENTIAL)),
+}
+_CONVEX_IN_LOCATION = ("squared_error", "absolute", "pinball", "crps")
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """Facts shared by every Target that traces to the same program.
+
+    Attributes:
+        shapes: latent site -> the shape of its entries in the flat vector, in order.
+        observed: the sites that observe values, as opposed to stating losses.
+        incurred: the sites made by ``incur``.
+        terms: the number of losses. It is the number of rows where each row has its own.
+        improper: the latent sites whose prior has infinite mass.
+        hierarchical: the latent sites whose scale is a parameter, and which can be decentred.
+        concave: whether the log posterior is known to be concave, and so has one mode.
+        deterministic: the deterministic sites, less those that hold a value for each row.
+        direct: whether the draws are just slices of the flat vector.
+        moving_support: the observed sites whose support may depend on the parameters.
+        needs: observed or deterministic site -> the columns that its forecast is computed from.
+        indexes: the columns from which array indices are computed.
+        verbatim_indexes: those of them that are used as indices just as they are.
+        programs: the traced programs, by name.
+    """
+
+    shapes: dict[str, tuple[int, ...]]
+    observed: tuple[str, ...]
+    incurred: tuple[str, ...]
+    terms: int
+    improper: tuple[str, ...]
+    hierarchical: frozenset[str]
+    concave: bool
+    deterministic: tuple[str, ...]
+    direct: bool
+    moving_support: frozenset[str]
+    needs: dict[str, frozenset[str]]
+    indexes: frozenset[str]
+    verbatim_indexes: frozenset[str]
+    programs: dict[Hashable, Program] = field(default_factory=dict)
+
+    @property
+    def dim(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def coordinate_names(self) -> list[str]:
+        return [
+            f"{name}[{', '.join(map(str, index))}]" if index else name
+            for name, shape in self.shapes.items()
+            for index in np.ndindex(shape)
+        ]
+
+
+def scores_by_site(loss: Any, sites: Collection[str]) -> dict[str, Score]:
+    """``loss`` is one loss for all observed sites, or a mapping with one for each."""
+    if not isinstance(loss, Mapping):
+        return dict.fromkeys(sites, resolve(loss))
+    if set(loss) != set(sites):
+        raise ModelError(
+            f"loss names the sites {sorted(loss)}, but the model observes {sorted(sites)}. "
+            "Give one loss for each observed site."
+        )
+    return {name: resolve(loss[name]) for name in sites}
+
+
+def site_losses(outcomes: Mapping[str, Any], loss: Any) -> dict[str, jax.Array]:
+    """Each outcome's losses, entry by entry."""
+    scores = scores_by_site(loss, [name for name, o in outcomes.items() if o.y is not None])
+    return {name: outcome.losses(scores.get(name)) for name, outcome in outcomes.items()}
+
+
+def by_row(losses: Mapping[str, Any], n: int | None, xp: Any = jax.numpy) -> Any:
+    """One loss per row where every site leads with the rows; otherwise all entries in a line."""
+    parts = [losses[name] for name in sorted(losses)]
+    if all(part.shape[:1] == (n,) for part in parts):
+        rows = [part.sum(tuple(range(1, part.ndim))) for part in parts]
+        return sum(rows[1:], rows[0])
+    return xp.concatenate([part.ravel() for part in parts])
+
+
+def survey(
+    execute: Callable[[jax.Array, Any], Run],
+    arrays: Mapping[str, np.ndarray],
+    loss: Any,
+    *,
+    n: int | None,
+    rows: Collection[str],
+    absent: Collection[str],
+) -> Structure:
+    """Trace the model, and return the structure of that trace, from the cache if it is there.
+
+    ``absent`` names the model's arguments that the data do not supply.
+    """
+    runs = []
+
+    def outline(z: jax.Array, arrays: Any) -> dict[str, Any]:
+        run = execute(z, arrays)
+        runs.append(run)
+        _require_sites(run, absent)
+        losses = site_losses(run.outcomes, loss)
+        sites = {**run.latents, **run.outcomes}
+        return {
+            "prior": (run.log_prior, run.log_base),
+            "terms": by_row(losses, n),
+            "parameters": {name: _parameters(site.distribution) for name, site in sites.items()},
+            "forecast": {
+                name: jax.tree.leaves(unwrap(o.distribution)[0]) for name, o in run.outcomes.items()
+            },
+            "rest": {
+                name: (o.y, o.scale, unwrap(o.distribution)[1]) for name, o in run.outcomes.items()
+            },
+            "support": {
+                name: jax.tree.leaves(unwrap(o.distribution)[0].support)
+                for name, o in run.outcomes.items()
+            },
+            "spread": {name: site.spread for name, site in run.latents.items()},
+            "values": {name: site.value for name, site in run.latents.items()},
+            "deterministic": run.deterministic,
+        }
+
+    with precision(np.float64):
+        program = Program(outline, jax.ShapeDtypeStruct((MAX_DIM,), np.float64), arrays)
+    run = runs[0]
+    scores = scores_by_site(loss, [name for name, o in run.outcomes.items() if o.y is not None])
+    kinds = [(name, type(unwrap(s.distribution)[0])) for name, s in run.latents.items()]
+    kinds += [(name, type(unwrap(s.distribution)[0])) for name, s in run.outcomes.items()]
+    labels = (
+        tuple(s.name for s in scores.values()),
+        tuple(o.incurred for o in run.outcomes.values()),
+    )
+    key = (program.fingerprint(), tuple(kinds), labels, n, tuple(rows))
+    structure = _cache.pop(key, None) or _analyse(program, run, scores, arrays, n, rows)
+    _cache[key] = structure
+    if len(_cache) > _KEPT:
+        _cache.popitem(last=False)
+    return structure
+
+
+def _parameters(distribution: dist.Distribution) -> dict[str, Any]:
+    base = unwrap(distribution)[0]
+    if type(base) is dist.Delta:
+        return {"loc": base.v}
+    if type(base) is dist.MultivariateNormal:
+        return {"loc": base.loc, "scale": base.scale_tril}
+    return {p: getattr(base, p) for p in base.arg_constraints} if type(base) in _CONCAVE else {}
+
+
+def _require_sites(run: Run, absent: Collection[str]) -> None:
+    for name in absent:
+        if name in run.latents:
+            raise ModelError(
+                f"The data have no column {name!r}, so site {name!r} is not observed. Add it."
+            )
+    if not run.outcomes:
+        hint = f" The data leave out {', '.join(map(repr, absent))}." if absent else ""
+        raise ModelError(
+            f"The model has no observed site, so there is nothing to score.{hint} Pass the "
+            "outcome to numpyro.sample(..., obs=), or add losses with vj.incur."
+        )
+    if not any(site.coordinates.size for site in run.latents.values()):
+        raise ModelError("The model has no parameters: every numpyro.sample site is observed.")
+
+
+def _analyse(
+    program: Program,
+    run: Run,
+    scores: Mapping[str, Score],
+    arrays: Mapping[str, np.ndarray],
+    n: int | None,
+    rows: Collection[str],
+) -> Structure:
+    inputs = [Flow(CONSTANT, frozenset({name}), frozenset({name})) for name in sorted(arrays)]
+    indices: list[Flow] = []
+    outputs = follow(program.jaxpr, [Flow(AFFINE), *inputs], indices)
+    flow = jax.tree.structure(program.shapes).unflatten(outputs)
+
+    def flows(tree: Any) -> list[Flow]:
+        return jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Flow))
+
+    def columns(tree: Any) -> frozenset[str]:
+        return frozenset(rows) & frozenset().union(*(f.columns for f in flows(tree)))
+
+    def constant(tree: Any) -> bool:
+        return all(f.form == CONSTANT for f in flows(tree))
+
+    def concave(name: str, distribution: dist.Distribution, score: str) -> bool:
+        kind = type(unwrap(distribution)[0])
+        if score == "log":
+            moving, form = _CONCAVE.get(kind, ("", ""))
+        elif kind in (dist.Normal, dist.Delta) and score.startswith(_CONVEX_IN_LOCATION):
+            moving, form = "loc", AFFINE
+        else:
+            return False
+        given = flow["parameters"][name]
+        others = [value for parameter, value in given.items() if parameter != moving]
+        return bool(moving) and given[moving].form in (form, CONSTANT) and constant(others)
+
+    if constant(flow["terms"]):
+        raise ModelError(
+            f"The loss at {', '.join(map(repr, run.outcomes))} does not depend on any parameter, "
+            "so the data could change nothing. Check that the parameters reach the forecast."
+        )
+    improper = tuple(name for name, site in run.latents.items() if site.improper)
+    if improper and len(scores) == len(run.outcomes):
+        if all(scores[name].saturates(o.distribution) for name, o in run.outcomes.items()):
+            raise ModelError(
+                f"Site {improper[0]!r} has an improper prior and the "
+                f"{next(iter(scores.values())).name} loss is bounded, so no posterior exists. "
+                "Give the site a proper prior."
+            )
+    concave_prior = not run.prior_factors and all(
+        flow["values"][name].form == AFFINE
+        and (site.improper or concave(name, site.distribution, "log"))
+        for name, site in run.latents.items()
+    )
+    concave_loss = all(
+        name in scores
+        and constant(flow["rest"][name])
+        and concave(name, o.distribution, scores[name].name)
+        for name, o in run.outcomes.items()
+    )
+    latent_per_row = any(n in site.value.shape for site in run.latents.values())
+    baked = any(name not in arrays for name in rows)
+
+    def per_row(name: str) -> bool:
+        from_rows = baked or bool(columns(flow["deterministic"][name]))
+        return n in np.shape(run.deterministic[name]) and from_rows and not latent_per_row
+
+    deterministic = tuple(
+        name
+        for name, value in run.deterministic.items()
+        if not isinstance(value, dict | tuple | list) and not per_row(name)
+    )
+    return Structure(
+        shapes={name: site.coordinates.shape for name, site in run.latents.items()},
+        observed=tuple(scores),
+        incurred=tuple(name for name, o in run.outcomes.items() if o.incurred),
+        terms=program.shapes["terms"].shape[0],
+        improper=improper,
+        hierarchical=frozenset(name for name in run.latents if not constant(flow["spread"][name])),
+        concave=concave_prior and concave_loss,
+        deterministic=deterministic,
+        direct=not deterministic and all(s.value is s.coordinates for s in run.latents.values()),
+        moving_support=frozenset(name for name in scores if not constant(flow["support"][name])),
+        needs={
+            **{name: columns(flow["forecast"][name]) for name in scores},
+            **{name: columns(flow["deterministic"][name]) for name in run.deterministic},
+        },
+        indexes=columns(indices),
+        verbatim_indexes=frozenset(rows) & frozenset().union(*(f.verbatim for f in indices)),
+    )

@@ -1,0 +1,312 @@
+"""The Target: a model, its data and a loss, as a log density over flat unconstrained vectors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from vovkjax import scores
+from vovkjax.models import sites
+from vovkjax.models.bound import Bound
+from vovkjax.target.programs import Program, in_blocks, precision
+from vovkjax.target.structure import Structure, by_row, scores_by_site, site_losses, survey
+
+_BLOCK = 2**21  # the most losses that one compiled call holds at once
+_NEEDS_VALUES = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+View = Callable[["Target", sites.Run], Any]
+"""Picks, from one run of the model, the arrays that a program should return."""
+
+
+class Operands(NamedTuple):
+    """The traced inputs of a density. New values of the same shape compile nothing."""
+
+    arrays: dict[str, Array]
+    eta: Array
+    offsets: Array | None
+
+
+class Density(NamedTuple):
+    """The unnormalised log posterior, as compiled code sees it."""
+
+    program: Program
+    operands: Operands
+
+    def parts(self, z: Array, weights: Array | None = None) -> tuple[Array, Array]:
+        """The log density of prior draws, and the log posterior with its rows weighted."""
+        arrays, eta, offsets = self.operands
+        log_base, log_prior, losses = self.program(z, arrays)
+        if offsets is not None:
+            losses = losses - offsets
+        if weights is not None:
+            losses = jnp.where(weights > 0, weights * losses, 0)
+        return log_base, log_prior - jnp.where(eta > 0, eta * losses.sum(), 0)
+
+    def __call__(self, z: Array, weights: Array | None = None) -> Array:
+        return self.parts(z, weights)[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """prior × exp(−eta · summed loss). Methods take and return NumPy arrays, one row per point.
+
+    Attributes:
+        baked: the arrays whose values the model needs while it is traced. They become constants.
+        decentred: the sites whose coordinates are (value − loc) / scale.
+        offsets: losses at some central point. Subtracted before summing, they keep float32 sums
+            accurate; compiled code then sees the log density less ``shift``.
+    """
+
+    bound: Bound
+    loss: Any
+    eta: float
+    structure: Structure
+    baked: frozenset[str] = frozenset()
+    decentred: frozenset[str] = frozenset()
+    dtype: type = np.float64
+    offsets: np.ndarray | None = None
+    _on_device: dict[type, dict[str, Array]] = field(default_factory=dict)
+
+    @property
+    def dim(self) -> int:
+        return self.structure.dim
+
+    @property
+    def scores(self) -> dict[str, scores.Score]:
+        return scores_by_site(self.loss, self.structure.observed)
+
+    @property
+    def smoothness(self) -> set[str]:
+        return {score.smoothness for score in self.scores.values()}
+
+    @property
+    def shift(self) -> float:
+        return 0.0 if self.offsets is None else -self.eta * self.offsets.sum(dtype=np.float64)
+
+    def width(self, most: int) -> int:
+        """How many points to evaluate together: a power of two that memory allows."""
+        return int(np.clip(2 ** int(np.log2(_BLOCK / self.structure.terms)), min(8, most), most))
+
+    def with_rows(self, rows: Mapping[str, np.ndarray]) -> Target:
+        """The same problem on other rows, as the model function stands now."""
+        bound = replace(self.bound, rows=rows)
+        structure = _survey(bound, self.loss, self.baked)
+        return Target(bound, self.loss, self.eta, structure, self.baked, self.decentred)
+
+    def subset(self, index: np.ndarray) -> Target:
+        return self.with_rows({name: column[index] for name, column in self.bound.rows.items()})
+
+    def without_decentring(self) -> Target:
+        return replace(self, decentred=frozenset())
+
+    def surrogate(self) -> Target:
+        """The problem under a loss that pulls from any distance, to find starting points."""
+        if all(score.name == "log" for score in self.scores.values()):
+            return self
+        return replace(self, loss=_unbounded_loss, eta=1.0, offsets=None)
+
+    def program(self, view: View, *, from_key: bool = False) -> Program:
+        """The view as a function of (z, arrays), or of (key, arrays) at a prior draw."""
+        key = (view, from_key, self.dtype, self.decentred, self.loss is _unbounded_loss)
+        if key not in self.structure.programs:
+
+            def traced(source: Array, arrays: dict[str, Array]) -> Any:
+                start = {"key": jax.random.wrap_key_data(source)} if from_key else {"z": source}
+                run = execute(self.bound, self.baked, arrays, decentred=self.decentred, **start)
+                return view(self, run)
+
+            source = np.zeros(2, np.uint32) if from_key else np.zeros(self.dim, self.dtype)
+            with precision(self.dtype):
+                self.structure.programs[key] = Program(traced, source, self.arrays)
+        return self.structure.programs[key]
+
+    @property
+    def host_arrays(self) -> dict[str, np.ndarray]:
+        return _traced(self.bound, self.baked)
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        if self.dtype not in self._on_device:
+            with precision(self.dtype):
+                self._on_device[self.dtype] = jax.device_put(self.host_arrays)
+        return self._on_device[self.dtype]
+
+    def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""
+        program = self.program(_density)
+        compiled = program.compiled(
+            (fn, static), lambda: lambda operands, *a: fn(Density(program, operands), *static, *a)
+        )
+        operands = Operands(self.arrays, self.dtype(self.eta), self.offsets)  # type: ignore[arg-type]
+        return partial(self._call, compiled, operands)
+
+    def evaluate(self, view: View, z: np.ndarray, width: int, *, from_key: bool = False) -> Any:
+        """The view at each point, stacked."""
+        program = self.program(view, from_key=from_key)
+        compiled = program.compiled("batch", lambda: jax.vmap(program, (0, None)))
+        arrays = self.arrays
+        return in_blocks(lambda block: self._call(compiled, block, arrays), width, z)
+
+    def _call(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
+        def cast(leaf: Any) -> Any:
+            inexact = isinstance(leaf, float) or getattr(leaf, "dtype", None) == np.float64
+            return np.asarray(leaf, self.dtype) if inexact and not isinstance(leaf, Array) else leaf
+
+        with precision(self.dtype), np.errstate(over="ignore"):
+            return jax.tree.map(np.asarray, compiled(*jax.tree.map(cast, arguments)))
+
+    def parts(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density of :meth:`prior_draws`, and the unnormalised log posterior."""
+        log_base, log_density = in_blocks(self.compile(_parts), self.width(128), z)
+        return log_base.astype(np.float64), log_density.astype(np.float64) + self.shift
+
+    def log_density(self, z: np.ndarray) -> np.ndarray:
+        return self.parts(z)[1]
+
+    def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, gradients = in_blocks(self.compile(_value_and_grad), self.width(32), z)
+        return values + self.shift, gradients
+
+    def losses(self, z: np.ndarray) -> np.ndarray:
+        """The losses at one point: one per row, where each row has its own."""
+        return by_row(self.entries(z)["losses"], self.bound.n, np)
+
+    def entries(self, z: np.ndarray) -> dict[str, Any]:
+        """Everything that :func:`_entries` reports, at one point."""
+        return jax.tree.map(lambda leaf: leaf[0], self.evaluate(_entries, z[None], 1))
+
+    def prior_draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        keys = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+        return self.evaluate(_flat, keys, 256, from_key=True)
+
+    def centred(self, z: np.ndarray) -> np.ndarray:
+        """The same points in the coordinates of this target with no site decentred."""
+        return self.evaluate(_centred, z, 256)
+
+    def split(self, z: np.ndarray) -> dict[str, np.ndarray]:
+        """Latent site -> its coordinates."""
+        shapes = self.structure.shapes
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
+        pieces = zip(shapes.items(), np.split(z, ends[:-1], axis=-1), strict=True)
+        return {name: piece.reshape(z.shape[:-1] + shape) for (name, shape), piece in pieces}
+
+    def constrain(self, z: np.ndarray) -> dict[str, np.ndarray]:
+        """Site -> values, for the latent sites and the deterministic ones that are not per row."""
+        structure, points = self.structure, z.reshape(-1, self.dim)
+        if structure.direct and not self.decentred:
+            return self.split(z.copy())
+        width = self.width(4096) if structure.deterministic else 4096 if self.dim < 200 else 256
+        values = self.evaluate(site_values, points, width)
+        names = [*structure.shapes, *structure.deterministic]
+        return {name: values[name].reshape(z.shape[:-1] + values[name].shape[1:]) for name in names}
+
+
+def build(bound: Bound, loss: Any, eta: float) -> Target:
+    """Trace the model with as many of its arrays traced as it allows.
+
+    A model may index with a column that holds integers as floats, or call NumPy on its data.
+    """
+    baked, first = frozenset[str](), None
+    while True:
+        try:
+            structure = _survey(bound, loss, baked)
+        except (TypeError, IndexError) as error:
+            first = first or error
+            if not isinstance(error, _NEEDS_VALUES) and (whole := _as_integers(bound.rows)):
+                bound = replace(bound, rows={**bound.rows, **whole})
+            elif not baked and bound.constants:
+                baked = frozenset(bound.constants)
+            elif not baked >= set(bound.rows):
+                baked = frozenset({*bound.constants, *bound.rows})
+            else:
+                raise first from None
+        else:
+            return Target(bound, loss, eta, structure, baked, structure.hierarchical)
+
+
+def _as_integers(rows: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {
+        name: column.astype(np.int64)
+        for name, column in rows.items()
+        if column.dtype.kind == "f" and np.all((column == column.round()) & (abs(column) < 2**31))
+    }
+
+
+def _traced(bound: Bound, baked: frozenset[str]) -> dict[str, np.ndarray]:
+    return {k: v for k, v in {**bound.rows, **bound.constants}.items() if k not in baked}
+
+
+def execute(bound: Bound, baked: frozenset[str], arrays: Any, **start: Any) -> sites.Run:
+    """Run the model on traced ``arrays``; ``start`` says at which parameters."""
+    fixed = {k: v for k, v in {**bound.rows, **bound.constants}.items() if k in baked}
+    model = partial(bound.fn, **arrays, **fixed, **bound.static)
+    return sites.run(model, factors=bound.factors, **start)
+
+
+def _survey(bound: Bound, loss: Any, baked: frozenset[str]) -> Structure:
+    given = {*bound.rows, *bound.constants, *(k for k, v in bound.static.items() if v is not None)}
+    parameters = inspect.signature(bound.fn).parameters
+    return survey(
+        lambda z, arrays: execute(bound, baked, arrays, z=z),
+        _traced(bound, baked),
+        loss,
+        n=bound.n,
+        rows=sorted(bound.rows),
+        absent=[k for k, p in parameters.items() if p.default is None and k not in given],
+    )
+
+
+def _unbounded_loss(distribution: dist.Distribution, y: Array) -> Array:
+    score = scores.squared_error if isinstance(distribution, dist.Delta) else scores.log
+    return score(distribution, y)
+
+
+def _density(target: Target, run: sites.Run) -> tuple[Array, Array, Array]:
+    losses = by_row(site_losses(run.outcomes, target.loss), target.bound.n)
+    return run.log_base, run.log_prior, losses.astype(target.dtype)
+
+
+def _entries(target: Target, run: sites.Run) -> dict[str, Any]:
+    """Each site's losses and log prior, and each observed site's values, mask and validity."""
+    observed = {}
+    for name in target.structure.observed:
+        outcome = run.outcomes[name]
+        base, mask = scores.unwrap(outcome.distribution)
+        observed[name] = outcome.y, True if mask is None else mask, base.support(outcome.y)
+    losses = site_losses(run.outcomes, target.loss)
+    return {"losses": losses, "observed": observed, "priors": run.log_priors | run.prior_factors}
+
+
+def site_values(target: Target, run: sites.Run) -> dict[str, Array]:
+    kept = {name: run.deterministic[name] for name in target.structure.deterministic}
+    return {name: site.value for name, site in run.latents.items()} | kept
+
+
+def _flat(target: Target, run: sites.Run) -> Array:
+    return run.flat()
+
+
+def _centred(target: Target, run: sites.Run) -> Array:
+    return run.flat(centred=True)
+
+
+def _parts(density: Density, z: Array) -> tuple[Array, Array]:
+    return jax.vmap(density.parts)(z)
+
+
+def _value_and_grad(density: Density, z: Array) -> tuple[Array, Array]:
+    return jax.vmap(jax.value_and_grad(density.__call__))(z)
