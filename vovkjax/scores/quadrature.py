@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -111,6 +112,9 @@ def invert(cdf: Callable[[Array], Array], q: Array, low: Array, high: Array) -> 
     Bisecting the bit patterns needs one step per bit, whatever the location and scale.
     """
     q, low, high = jnp.broadcast_arrays(*map(lax.stop_gradient, (q, low, high)))
+    # Cutting the parameters' derivatives here spares differentiating the loop.
+    function, parameters = jax.closure_convert(lambda x: cdf(x), q)
+    parameters = lax.stop_gradient(parameters)
     info = jnp.iinfo(jnp.result_type(int))
 
     def flip(bits: Array) -> Array:
@@ -122,7 +126,7 @@ def invert(cdf: Callable[[Array], Array], q: Array, low: Array, high: Array) -> 
     def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         a, b = bracket
         middle = (a >> 1) + (b >> 1) + (a & b & 1)
-        below = lax.stop_gradient(cdf(number(middle))) < q
+        below = function(number(middle), *parameters) < q
         return jnp.where(below, jnp.minimum(middle + 1, b), a), jnp.where(below, b, middle)
 
     bracket = tuple(flip(lax.bitcast_convert_type(x, info.dtype)) for x in (low, high))

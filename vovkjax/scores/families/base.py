@@ -18,7 +18,7 @@ from numpyro.distributions import Distribution, constraints
 
 from vovkjax.errors import ModelError
 from vovkjax.scores.quadrature import Grid
-from vovkjax.scores.special import limits, real
+from vovkjax.scores.special import clamp, limits, real
 
 SIMPLEX_TOLERANCE = 1e-4
 
@@ -66,9 +66,13 @@ class Family:
         return real(getattr(self.d, name))
 
     def positive(self, name: str) -> Array:
-        """A parameter that divides, kept off zero so that underflow gives the limit."""
+        """A parameter that divides, kept off 0 and ∞ so that neither gives NaN."""
         value = self.parameter(name)
-        return jnp.where(value < limits()[0], limits()[0], value)
+        return clamp(value, limits()[0], float(jnp.finfo(value.dtype).max))
+
+    def moderate(self, name: str) -> Array:
+        """A positive parameter whose square must not overflow either."""
+        return clamp(self.parameter(name), *limits())
 
     def support_bounds(self) -> tuple[Any, Any]:
         """The ends of the declared support, which may be arrays and may be traced."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -10,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from vovkjax.scores import special
+from vovkjax.scores import incomplete, special
 from vovkjax.scores.families.base import Family
+from vovkjax.scores.families.parseval import squared_norm
 from vovkjax.scores.quadrature import BLOCKS, ahead, block_edges, invert, summation_nodes
 from vovkjax.scores.special import deviance, limits, real, safe_log, softplus, stirling_gap, times
 
@@ -111,8 +111,11 @@ class Counts(Family):
         origin = lax.stop_gradient(jnp.sum(masses * nodes, 0))
         pair = 2 * jnp.sum(masses * above * (nodes - origin), 0)
         pair -= jnp.sum(masses[::2] * masses[1::2] * shortfall, 0)
+        overflowed = masses.sum(0) < 0.5
         nodes, masses = self.masses(self.edges_through(y))
-        return origin - y + 2 * jnp.sum(masses * (y - nodes), 0) + pair
+        return jnp.where(
+            overflowed, jnp.inf, origin - y + 2 * jnp.sum(masses * (y - nodes), 0) + pair
+        )
 
 
 class OtherCounts(Counts):
@@ -137,7 +140,7 @@ class Poisson(Counts):
 
     def cdf(self, y: ArrayLike) -> Array:
         k = jnp.floor(jnp.clip(real(y), 0, limits()[1]))
-        return jnp.where(real(y) < 0, 0, special.gammaincc(k + 1, self.rate))
+        return jnp.where(real(y) < 0, 0, incomplete.gammaincc(k + 1, self.rate))
 
     def power_integral(self, power: float) -> Array:
         if power == 2:
@@ -157,9 +160,15 @@ class NegativeBinomial(Counts):
 
     @property
     def shape_and_odds(self) -> tuple[Array, Array]:
-        least, most = limits()
-        r = jnp.clip(self.parameter("concentration"), least, most)
-        return r, 1 / self.positive("rate")
+        r, odds = self.positive("concentration"), 1 / self.positive("rate")
+        # Beyond this it is a Poisson to within rounding, and a larger r only adds noise.
+        most = 10 / float(jnp.finfo(r.dtype).eps)
+        return jnp.minimum(r, most), odds * jnp.maximum(r / most, 1)
+
+    @property
+    def mean(self) -> Array:
+        r, odds = self.shape_and_odds
+        return jnp.where(self.parameter("rate") == 0, jnp.inf, r * odds)
 
     def window(self) -> tuple[Array, Array]:
         r, odds = self.shape_and_odds
@@ -184,31 +193,15 @@ class NegativeBinomial(Counts):
     def cdf(self, y: ArrayLike) -> Array:
         r, odds = self.shape_and_odds
         k = jnp.floor(jnp.clip(real(y), 0, limits()[1]))
-        # Near the Poisson limit 1 / (1 + odds) rounds to 1, so take the other tail.
-        flip = odds < 1
-        a, b = jnp.where(flip, k + 1, r), jnp.where(flip, r, k + 1)
-        tail = special.betainc(a, b, jnp.where(flip, odds, 1) / (1 + odds))
-        return jnp.where(real(y) < 0, 0, jnp.where(flip, 1 - tail, tail))
+        return jnp.where(real(y) < 0, 0, incomplete.betainc(r, k + 1, -safe_log(odds)))
 
     def power_integral(self, power: float) -> Array:
-        """For the square, Parseval's (1/π) ∫ |φ(t)|² dt, in the variable u = log tan(t/2)."""
         if power != 2:
             return super().power_integral(power)
         self.grid.used = True
         r, odds = self.shape_and_odds
         growth = 4 * odds * (1 + jnp.minimum(odds, limits()[1] / 16))
-        # The integrand bends at u = knee and u = 0, and falls exponentially outside them.
-        knee = lax.stop_gradient(-0.5 * (jnp.log1p(growth) + jnp.log1p(r * jnp.tanh(growth))))
-        step, half = (0.03, 60) if self.grid.fine else (0.07, 24)
-        t = step * np.arange(-half, half + 1)
-        tails = 0.75 * np.sinh(2.3 * t)
-        slope = 1.7 - 0.6 * knee
-        u = knee * 0.6 + slope * ahead(t, knee.ndim) + ahead(tails, knee.ndim)
-        du = step * (slope + ahead(0.75 * 2.3 * np.cosh(2.3 * t), knee.ndim))
-        small = jnp.exp(-jnp.abs(u))
-        secant = 2 * small / (1 + small**2)
-        sine_squared = jnp.where(u < 0, small**2, 1) / (1 + small**2)
-        return jnp.sum(du * secant * jnp.exp(-r * jnp.log1p(growth * sine_squared)), 0) / math.pi
+        return squared_norm(r, growth, self.grid.fine)
 
 
 class Geometric(Counts):
@@ -275,8 +268,8 @@ class Binomial(Counts):
     def cdf(self, y: ArrayLike) -> Array:
         n, k = self.parameter("total_count"), jnp.floor(real(y))
         inner = jnp.clip(k, 0, jnp.maximum(n - 1, 0))
-        q = jnp.exp(_success_and_failure(self)[1])
-        value = special.betainc(jnp.maximum(n - inner, 1), inner + 1, q)
+        log_p, log_q = _success_and_failure(self)
+        value = incomplete.betainc(jnp.maximum(n - inner, 1), inner + 1, log_q - log_p)
         return jnp.where(k < 0, 0, jnp.where(k >= n, 1, value))
 
 

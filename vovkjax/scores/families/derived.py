@@ -16,8 +16,9 @@ from vovkjax.scores.families.base import Family
 from vovkjax.scores.families.continuous import Continuous
 from vovkjax.scores.families.location_scale import Cauchy, Normal
 from vovkjax.scores.families.points import Opaque
+from vovkjax.scores.incomplete import gammainc, gammaincc
 from vovkjax.scores.quadrature import Grid, ahead, joined
-from vovkjax.scores.special import clamp, gammainc, gammaincc, guarded, real, safe_log
+from vovkjax.scores.special import clamp, guarded, real, safe_log
 
 
 class Derived(Continuous):

@@ -32,7 +32,8 @@ class Table(Family):
         return real(np.arange(self.support_bounds()[1] + 1))
 
     def log_density(self, y: Array) -> Array:
-        return jnp.where(self.labels == y[..., None], self.log_probs, 0).sum(-1)
+        log_probs, hit = self.classes_first(self.log_probs, y)
+        return jnp.where(hit, log_probs, 0).sum(0)
 
     def span(self) -> tuple[Array, Array]:
         return self.bounds()
@@ -43,8 +44,13 @@ class Table(Family):
 
     def brier(self, y: Array) -> Array:
         """½‖p‖² − p(y) + ½, as a sum of squares, which does not cancel near zero."""
-        hit = self.labels == y[..., None]
-        return 0.5 * (jnp.square(self.probs - hit).sum(-1) + ~hit.any(-1))
+        probs, hit = self.classes_first(self.probs, y)
+        return _half_squared_distance(probs, hit)
+
+    def classes_first(self, table: Array, y: Array) -> tuple[Array, Array]:
+        """The table and y's indicator, classes first: a CPU then sums them three times as fast."""
+        ndim = max(table.ndim - 1, y.ndim)
+        return ahead(jnp.moveaxis(table, -1, 0), ndim), ahead(self.labels, ndim) == y
 
     def expect(self, function: Callable[[Array], Array]) -> Array:
         probs = jnp.moveaxis(self.probs, -1, 0)
@@ -126,6 +132,14 @@ class CategoricalLogits(Table):
     def log_probs(self) -> Array:
         return jax.nn.log_softmax(self.parameter("logits"))
 
+    def log_density(self, y: Array) -> Array:
+        logits, hit = self.classes_first(self.parameter("logits"), y)
+        return jnp.where(hit, jax.nn.log_softmax(logits, 0), 0).sum(0)
+
+    def brier(self, y: Array) -> Array:
+        logits, hit = self.classes_first(self.parameter("logits"), y)
+        return _half_squared_distance(jax.nn.softmax(logits, 0), hit)
+
 
 class CategoricalProbs(Table):
     @property
@@ -133,7 +147,8 @@ class CategoricalProbs(Table):
         return self.parameter("probs")
 
     def log_density(self, y: Array) -> Array:
-        return safe_log(jnp.where(self.labels == y[..., None], self.probs, 0).sum(-1))
+        probs, hit = self.classes_first(self.probs, y)
+        return safe_log(jnp.where(hit, probs, 0).sum(0))
 
 
 class OrderedLogistic(Table):
@@ -151,3 +166,7 @@ class OrderedLogistic(Table):
 
         gaps = safe_log(-jnp.expm1(-jnp.diff(cutpoints)))
         return pad(gaps, 1, 1) - pad(softplus(-z), 0, 1) - pad(softplus(z), 1, 0)
+
+
+def _half_squared_distance(probs: Array, hit: Array) -> Array:
+    return 0.5 * (jnp.square(probs - hit).sum(0) + ~hit.any(0))

@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.special import log_ndtr, logit, ndtr, ndtri
 from jax.typing import ArrayLike
 
-from vovkjax.scores import special
+from vovkjax.scores import incomplete, special
 from vovkjax.scores.families.continuous import Continuous, Meanless
 from vovkjax.scores.special import LOG_2PI, limits, log_gamma_ratio, real, softplus
 
@@ -48,7 +48,7 @@ class Symmetric(Continuous):
         return jnp.exp(self.standard_log_cdf(self.standard(y)))
 
     def power_integral(self, power: float) -> Array:
-        return self.standard_power_integral(power) * self.scale ** (1 - power)
+        return self.scale ** (1 - power) * self.standard_power_integral(power)
 
 
 class Normal(Symmetric):
@@ -68,7 +68,7 @@ class Normal(Symmetric):
         return self.loc + self.scale * ndtri(q)
 
     def crps(self, y: ArrayLike) -> Array:
-        scale = jnp.minimum(self.scale, limits()[1])
+        scale = self.moderate("scale")
         return special.normal_distance(real(y) - self.loc, scale) - scale / math.sqrt(math.pi)
 
 
@@ -147,7 +147,7 @@ class Cauchy(Symmetric, Meanless):
 class StudentT(Symmetric):
     @property
     def df(self) -> Array:
-        return jnp.minimum(self.positive("df"), limits()[1])
+        return self.moderate("df")
 
     def standard_log_density(self, z: Array) -> Array:
         return _log_peak(self.df) - 0.5 * (self.df + 1) * jnp.log1p(z * z / self.df)
@@ -159,10 +159,7 @@ class StudentT(Symmetric):
         near = jnp.where(central, z, 0)
         series = 0.5 + jnp.exp(_log_peak(df)) * near * (1 - (df + 1) * near**2 / (6 * df))
         square = jnp.where(central, 1, jnp.minimum(jnp.abs(z), limits()[1])) ** 2
-        inner = square < jnp.minimum(df, 4)
-        a, b = jnp.where(inner, 0.5, df / 2), jnp.where(inner, df / 2, 0.5)
-        part = special.betainc(a, b, jnp.where(inner, square, df) / (df + square))
-        tail = 0.5 * jnp.where(inner, 1 - part, part)
+        tail = 0.5 * incomplete.betainc(df / 2, 0.5, jnp.log(df) - jnp.log(square))
         return special.safe_log(jnp.where(central, series, jnp.where(z < 0, tail, 1 - tail)))
 
     def standard_power_integral(self, power: float) -> Array:

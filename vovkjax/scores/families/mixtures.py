@@ -24,7 +24,7 @@ from vovkjax.scores.special import limits, log_add, normal_distance, real, safe_
 
 
 class Mixed(Family):
-    """A finite mixture. Per-component arrays hold the components along their last axis. Abstract."""
+    """A finite mixture. Arrays hold its components along their last axis. Abstract."""
 
     @cached_property
     def weights(self) -> Table:
@@ -109,22 +109,31 @@ class CountMixture(Mixed, Counts):
         return jnp.broadcast_to(ends[0].min(-1), shape), jnp.broadcast_to(ends[1].max(-1), shape)
 
 
-class DensityMixture(Mixed, Continuous):
+class MixedDensities(Mixed, Continuous):
+    """A mixture of densities. Abstract."""
+
     def knots(self) -> Array:
-        def knots_and_ends(c: Continuous) -> Array:
+        def fenced(c: Continuous) -> Array:
+            # Fence each component in: by its bounds, or beyond its outer knots.
             knots = c.knots()
-            if self.stacked or c.static_bounds() == self.static_bounds() and not c.bounded:
-                return knots
-            ends = [jnp.where(jnp.isfinite(end), end, knots[0])[None] for end in c.bounds()]
-            return joined([knots, *ends], c.d.batch_shape)
+            low, high = c.bounds()
+            left, right = lax.stop_gradient(
+                knots[:: len(knots) - 1] * 2.5 - knots[len(knots) // 2] * 1.5
+            )
+            ends = (
+                jnp.where(jnp.isfinite(low), low, left),
+                jnp.where(jnp.isfinite(high), high, right),
+            )
+            return joined([knots, *(end[None] for end in ends)], c.d.batch_shape)
 
-        return self.pooled(knots_and_ends)
+        return self.pooled(fenced)
 
 
-class NormalMixture(Mixed, Continuous):
-    def knots(self) -> Array:
-        return self.pooled(lambda c: c.knots())
+class DensityMixture(MixedDensities):
+    """A mixture of any densities."""
 
+
+class NormalMixture(MixedDensities):
     def over_pairs(self, function: Callable[[Array, Array], Array]) -> Array:
         """The mean of a function of the mean and scale of X − X′, over pairs of components."""
         loc, scale = self.each(lambda c: c.loc), self.each(lambda c: c.scale)

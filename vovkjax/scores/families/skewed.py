@@ -8,19 +8,19 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import ndtr, ndtri
+from jax.scipy.special import logit, ndtr, ndtri
 from jax.typing import ArrayLike
 
-from vovkjax.scores import special
+from vovkjax.scores import incomplete, special
 from vovkjax.scores.families.base import Family
 from vovkjax.scores.families.continuous import Continuous
-from vovkjax.scores.special import LOG_2PI, limits, log_beta, log_gamma_ratio, real
+from vovkjax.scores.special import LOG_2PI, log_beta, log_gamma_ratio, real
 
 
 class Gamma(Continuous):
     @property
     def shape_and_rate(self) -> tuple[Array, Array]:
-        return self.positive("concentration"), jnp.minimum(self.positive("rate"), limits()[1])
+        return self.moderate("concentration"), self.moderate("rate")
 
     def log_density(self, y: Array) -> Array:
         a, rate = self.shape_and_rate
@@ -33,7 +33,7 @@ class Gamma(Continuous):
 
     def cumulative(self, y: Array) -> Array:
         a, rate = self.shape_and_rate
-        return special.gammainc(a, rate * y)
+        return incomplete.gammainc(a, rate * y)
 
     def power_integral(self, power: float) -> Array:
         a, rate = self.shape_and_rate
@@ -41,8 +41,8 @@ class Gamma(Continuous):
         a = jnp.where(diverges, 1, a)
         b = power * (a - 1) + 1
         # p^power over the Gamma(b, power) density is constant; read it off at x = a.
-        log_ratio = power * special.gamma_log_density(a, a)
-        log_ratio -= special.gamma_log_density(b, power * a) + math.log(power)
+        log_ratio = power * incomplete.gamma_log_density(a, a)
+        log_ratio -= incomplete.gamma_log_density(b, power * a) + math.log(power)
         return jnp.where(diverges, jnp.inf, jnp.exp(log_ratio) * rate ** (power - 1))
 
     def crps(self, y: ArrayLike) -> Array:
@@ -50,7 +50,7 @@ class Gamma(Continuous):
         y = real(y)
         a, rate = self.shape_and_rate
         x = rate * jnp.where(y > 0, y, 1)
-        edge = jnp.where(y > 0, jnp.exp(special.gamma_log_density(a + 1, x)), 0)
+        edge = jnp.where(y > 0, jnp.exp(incomplete.gamma_log_density(a + 1, x)), 0)
         pair = jnp.exp(log_gamma_ratio(a, 0.5)) / math.sqrt(math.pi)
         return (y - a / rate) * (2 * self.cdf(y) - 1) + (2 * a * edge - pair) / rate
 
@@ -58,7 +58,7 @@ class Gamma(Continuous):
 class Exponential(Continuous):
     @property
     def rate(self) -> Array:
-        return jnp.minimum(self.positive("rate"), limits()[1])
+        return self.moderate("rate")
 
     def log_prob(self, y: ArrayLike) -> Array:
         y = real(y)
@@ -122,16 +122,16 @@ class Weibull(Continuous):
 class Beta(Continuous):
     @property
     def shapes(self) -> tuple[Array, Array]:
-        return self.positive("concentration1"), self.positive("concentration0")
+        return self.moderate("concentration1"), self.moderate("concentration0")
 
     def faults(self) -> Iterator[Any]:
         yield (self.parameter("concentration1") < 0) | (self.parameter("concentration0") < 0)
 
     def log_density(self, y: Array) -> Array:
-        return special.beta_log_density(*self.shapes, y)
+        return incomplete.beta_log_density(*self.shapes, y)
 
     def cumulative(self, y: Array) -> Array:
-        return special.betainc(*self.shapes, y)
+        return incomplete.betainc(*self.shapes, logit(y))
 
     def power_integral(self, power: float) -> Array:
         a, b = self.shapes
