@@ -241,10 +241,10 @@ def evaluate(d, y, names):
     return jnp.stack([quantities[name]() for name in names], -1)
 
 
-def quickly(function, *args):
+def run(function, *args):
     """Compile without optimising, which takes longer than these small programs run."""
     options = {"xla_backend_optimization_level": 0}
-    return np.asarray(jax.jit(function).lower(*args).compile(options)(*args))
+    return jax.tree.map(np.asarray, jax.jit(function).lower(*args).compile(options)(*args))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -252,5 +252,5 @@ def test_values_agree_with_scipy(name):
     make, truth, y = CASES[name]
     expected = truth.values(y) | ({} if name == "cauchy" else {"mean": truth.mean()})
     with jax.enable_x64(True):
-        got = quickly(lambda t: evaluate(make(t), y, expected), 1.0)
+        got = run(lambda t: evaluate(make(t), y, expected), 1.0)
     assert dict(zip(expected, got, strict=True)) == pytest.approx(expected, rel=2e-6, abs=1e-9)

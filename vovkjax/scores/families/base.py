@@ -110,7 +110,11 @@ class Family:
 
         The boundary itself passes, since underflow and overflow put valid parameters there.
         """
-        for name, constraint in self.d.arg_constraints.items():
+        # A subclass that reparameterises keeps its parent's parameters, but not their constraints.
+        declared = [vars(cls).get("arg_constraints") for cls in reversed(type(self.d).__mro__)]
+        declared.append(self.d.arg_constraints)
+        merged = {k: v for table in declared if isinstance(table, dict) for k, v in table.items()}
+        for name, constraint in merged.items():
             if name not in vars(self.d) or constraints.is_dependent(constraint):
                 continue
             value = vars(self.d)[name]

@@ -201,8 +201,10 @@ class Gated(Family):
 
     def log_prob(self, y: ArrayLike) -> Array:
         y = real(y)
-        rest = self.base.log_prob(jnp.where(y == 0, 1, y))
-        return jnp.where(y == 0, self.log_zero, self.log_share + rest)
+        return self.gated(y, self.base.log_prob(jnp.where(y == 0, 1, y)))
+
+    def gated(self, y: Array, log_base: Array) -> Array:
+        return jnp.where(y == 0, self.log_zero, self.log_share + log_base)
 
     def cdf(self, y: ArrayLike) -> Array:
         y, share = real(y), jnp.exp(self.log_share)
@@ -223,7 +225,7 @@ class GatedCounts(Gated, Counts):
     """A gate on a distribution of counts. Abstract."""
 
     def log_density(self, y: Array) -> Array:
-        return jnp.where(y == 0, self.log_zero, self.log_share + self.base.log_between_bounds(y))
+        return self.gated(y, self.base.log_between_bounds(y))
 
     def edges(self) -> Array:
         return joined([real(np.arange(2)), self.base.edges()], self.d.batch_shape)
@@ -253,6 +255,18 @@ class CountHurdle(GatedCounts):
     def log_share(self) -> Array:
         positive = -jnp.expm1(self.base.log_prob(0))
         return self.log_gates[1] - jnp.log(jnp.maximum(positive, limits()[0] ** 2))
+
+    @property
+    def vanished(self) -> Array:
+        """Where the base has underflowed to a point at zero. The limit puts the rest at one."""
+        return self.base.log_prob(0) > -(limits()[0] ** 2)
+
+    def gated(self, y: Array, log_base: Array) -> Array:
+        return jnp.where(self.vanished & (y == 1), self.log_gates[1], super().gated(y, log_base))
+
+    @property
+    def mean(self) -> Array:
+        return jnp.where(self.vanished, jnp.exp(self.log_gates[1]), super().mean)
 
     def cdf(self, y: ArrayLike) -> Array:
         # Where the base is nearly always zero, 1 − F of the base has no digits left.

@@ -104,12 +104,17 @@ class LogNormal(Continuous):
 
 
 class Weibull(Continuous):
+    def log_density(self, y: Array) -> Array:
+        k = self.moderate("concentration")
+        log_hazard = k * (jnp.log(y) - jnp.log(self.positive("scale")))
+        return jnp.log(k) - jnp.log(y) + log_hazard - jnp.exp(log_hazard)
+
     def inverse(self, q: Array) -> Array:
         hazard = -jnp.log1p(-q)
-        return self.parameter("scale") * hazard ** (1 / self.parameter("concentration"))
+        return self.moderate("scale") * hazard ** (1 / self.parameter("concentration"))
 
     def cumulative(self, y: Array) -> Array:
-        return -jnp.expm1(-((y / self.positive("scale")) ** self.parameter("concentration")))
+        return -jnp.expm1(-((y / self.moderate("scale")) ** self.parameter("concentration")))
 
     def power_integral(self, power: float) -> Array:
         k = self.positive("concentration")
@@ -123,9 +128,6 @@ class Beta(Continuous):
     @property
     def shapes(self) -> tuple[Array, Array]:
         return self.moderate("concentration1"), self.moderate("concentration0")
-
-    def faults(self) -> Iterator[Any]:
-        yield (self.parameter("concentration1") < 0) | (self.parameter("concentration0") < 0)
 
     def log_density(self, y: Array) -> Array:
         return incomplete.beta_log_density(*self.shapes, y)
