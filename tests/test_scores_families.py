@@ -247,6 +247,7 @@ def run(function, *args):
     return jax.tree.map(np.asarray, jax.jit(function).lower(*args).compile(options)(*args))
 
 
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:scipy")
 @pytest.mark.parametrize("name", CASES)
 def test_values_agree_with_scipy(name):
     make, truth, y = CASES[name]
