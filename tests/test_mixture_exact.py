@@ -154,6 +154,7 @@ COUNTS = {
     "zero or a million": (dist.Poisson, stats.poisson, [[0.2, 1e6, 3e5]], 0),
     "outlier": (dist.Poisson, stats.poisson, [[1, 2, 3]], 100_000),
     "dispersed": (dist.NegativeBinomial2, negative_binomial, [[2e4, 5, 300], [0.7, 2, 50]], 250),
+    "listed": (dist.NegativeBinomial2, negative_binomial, [[0.1, 5, 60], [0.3, 2, 1e4]], 4),
     "binomial": (
         lambda n, p: dist.BinomialProbs(p, n),
         stats.binom,
@@ -191,6 +192,13 @@ def test_counts_against_direct_sums(name):
 def test_a_level_that_a_count_meets_exactly():
     forecast = one_row(lambda n, p: dist.BinomialProbs(p, n), [3], [0.5])
     assert forecast.quantile([0, 0.125, 0.5, 0.875, 1]).tolist() == [[0, 0, 1, 2, 3]]
+
+
+def test_hundreds_of_different_supports():
+    high = np.random.default_rng(2).uniform(1, 3, 300)
+    square = (1 / np.maximum(high[:, None], high)).mean()
+    forecast = one_row(dist.Uniform, 0, high)
+    np.testing.assert_allclose(forecast.score(5, "brier"), square / 2, rtol=1e-6)
 
 
 def test_moments_that_do_not_exist():

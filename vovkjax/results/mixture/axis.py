@@ -95,7 +95,8 @@ def invert(
     """
     from scipy.special import ndtri
 
-    low, high, _ = axis.domain(np.inf)
+    low, high = axis.domain(np.inf)[:2]
+    floor = low
     goal = ndtri(q)
     t = np.clip(np.arcsinh(goal), low, high)
     root, active, stride = np.full_like(t, np.nan), np.ones(len(t), bool), high - low
@@ -109,7 +110,7 @@ def invert(
         step = np.abs(newton - t)
         # The step just computed squares the error, so these limits leave about 1e-10.
         converged = (np.abs(goal - z) < 1e-5) & (step < 1e-5) & np.isfinite(shift)
-        right = axis.at(high)[0]
+        right = np.where(high <= np.nextafter(floor, 1e3), axis.lower, axis.at(high)[0])
         pinched = (right <= np.nextafter(axis.at(low)[0], np.inf)) | (
             high <= np.nextafter(low, 1e3)
         )

@@ -15,8 +15,10 @@ import numpy as np
 from vovkjax.errors import ModelError
 from vovkjax.results.mixture import kernels
 from vovkjax.results.mixture.kernels import Stack
+from vovkjax.results.mixture.panels import NODES
 from vovkjax.scores.families.base import Family
 
+_SMALL = 2**19  # components × points
 _ACCEPTABLE = 1e-5  # the largest estimated relative error that is returned and not raised
 
 
@@ -143,7 +145,10 @@ class Mixture:
         rank = np.arange(len(lane)) - np.searchsorted(lane, lane)
         grid = np.zeros((rank.max() + 1, x.shape[1], np.prod(self.shape, dtype=int)))
         grid[rank, :, lane] = x
-        values = [kernel(self.stack, layer) for layer in grid.reshape(-1, *self.shape)]
+        # A small block takes a whole panel per call, so that terms free of x are computed once.
+        small = kernel is kernels.density and grid[0].size * len(self.stack.weights) <= _SMALL
+        together = (NODES,) if small and x.shape[1] == NODES else ()
+        values = [kernel(self.stack, layer) for layer in grid.reshape(-1, *together, *self.shape)]
         found = np.reshape([np.asarray(value) for value in values], grid.shape)[rank, :, lane]
         self.valid(np.bincount(lane, found.sum(axis=1), grid.shape[-1]))
         return found

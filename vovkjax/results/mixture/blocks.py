@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Protocol
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -17,15 +17,15 @@ from vovkjax.results.mixture.base import Mixture
 from vovkjax.results.mixture.counts import Classes, Counts
 from vovkjax.results.mixture.densities import Densities, Gaussians
 from vovkjax.results.mixture.kernels import Stack
-from vovkjax.scores.families import continuous, counts, finite, points, skewed
-from vovkjax.scores.families.base import Family
+from vovkjax.scores.families import finite, points, view
+from vovkjax.scores.families.base import Family, Undefined
+from vovkjax.scores.quadrature import Grid
 
 BUDGET = 2**24
 """Bytes for one float64 array over a block's components and rows. A call holds a few of them."""
 
 _LENGTHS = (1, 4, 16, 64, 256, 1024, 4096)  # each compiles once
-_QUADRATURE_NODES = 256  # roughly, per component, where a family has no closed forms
-_BY_QUADRATURE = (continuous.OtherContinuous, counts.OtherCounts, skewed.VonMises)
+_QUADRATURE_NODES = 256  # roughly, per component, where closed forms are lacking or supports differ
 
 
 class Components(Protocol):
@@ -73,9 +73,28 @@ def _kind(family: Family) -> type[Mixture]:
         return Classes
     if isinstance(family, points.Gaussian):
         return Gaussians
-    if isinstance(family, points.Delta) or family.d.event_dim or not family.has_density:
+    if isinstance(family, points.Delta) or family.d.event_dim:
         return Mixture
-    return Counts if family.discrete else Densities
+    if family.discrete:
+        return Counts if family.has_density else Mixture
+    return Densities
+
+
+@lru_cache(maxsize=64)
+def _needs_quadrature(tree: Any, leaves: tuple[jax.ShapeDtypeStruct, ...]) -> bool:
+    """Whether a component's moments or distribution function come from a grid of nodes."""
+    grid = Grid()
+
+    def probe(leaves: tuple[jax.Array, ...]) -> None:
+        family = view(tree.unflatten(leaves), grid)
+        with suppress(Undefined):
+            _ = family.mean, family.variance
+        if not family.discrete:
+            with suppress(Undefined):
+                family.cdf(0.0)
+
+    jax.eval_shape(probe, leaves)
+    return grid.used
 
 
 class Blocks:
@@ -105,9 +124,13 @@ class Blocks:
         """The numbers held per component and row."""
         first, entries = self.first, math.prod(self.components.shape)
         if isinstance(first, Classes):
-            entries *= int(first.family.support_bounds()[1]) + 1
-        if isinstance(first.family, _BY_QUADRATURE):
-            entries *= _QUADRATURE_NODES
+            entries *= int(first.family.support_bounds()[1])  # one fewer than the classes
+        elif isinstance(first, Counts | Densities):
+            leaves = tuple(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in first.stack.leaves)
+            with _numerics():
+                jumps = isinstance(first, Densities) and first.bounds[2].any()
+                if jumps or _needs_quadrature(first.stack.tree, leaves):
+                    entries *= _QUADRATURE_NODES
         return max(entries, *(leaf.size // self.components.size for leaf in first.stack.leaves))
 
     def map(self, function: Callable[..., np.ndarray], *per_row: np.ndarray) -> np.ndarray:

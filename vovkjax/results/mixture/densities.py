@@ -18,6 +18,7 @@ from vovkjax.results.mixture.kernels import Stack
 from vovkjax.results.mixture.table import TOLERANCE, Table
 from vovkjax.scores import functionals
 from vovkjax.scores.families import continuous, location_scale, skewed
+from vovkjax.scores.families.base import Undefined
 
 _REACH = 1e20  # beyond this many scales, the rounding of 1 − F would add to the CRPS
 # Their distribution functions cost hundreds of densities each, so a table is the faster way.
@@ -25,7 +26,6 @@ _SLOW_CDF = (
     location_scale.StudentT,
     skewed.Gamma,
     skewed.Beta,
-    skewed.VonMises,
     continuous.OtherContinuous,
 )
 
@@ -45,7 +45,10 @@ class Densities(Mixture):
         usable = np.isfinite(variance) & (variance > 0)
         if usable.all():
             return axis
-        first, third = (self._solve(axis, np.full(len(low), q)) for q in (0.25, 0.75))
+        try:
+            first, third = (self._solve(axis, np.full(len(low), q)) for q in (0.25, 0.75))
+        except Undefined:
+            return axis
         centre = np.where(usable, mean, (first + third) / 2)
         return Axis.around(low, high, centre, np.where(usable, np.sqrt(variance), third - first))
 
@@ -63,16 +66,23 @@ class Densities(Mixture):
     def _table(self) -> Table:
         domain = self._axis.domain(_REACH)
         density, cdf = (partial(self._on_axis, k) for k in (kernels.density, kernels.cdf))
-        panels = table.starting_panels(density, domain)
+        jumps = None
+        if self.bounds[2].any():
+            # The density jumps where a component's support ends. An edge at each such point is
+            # the one step whose cost is quadratic in the number of components.
+            ends = np.concatenate(kernels.supports(self.stack)).reshape(-1, len(domain.lower))
+            jumps = np.nan_to_num(self._axis.locate(ends).T, posinf=0, neginf=0)
+            domain = domain._replace(most=domain.most + len(ends))
+        panels = table.starting_panels(density, domain, jumps)
         return Table(density, self._slope, panels, domain, TOLERANCE, cdf)
 
     @cached_property
     def _tabulated(self) -> np.ndarray:
         """The lanes whose table can stand in for F: no jumps, no poles, and tails that end."""
         ragged = self.bounds[2].ravel()
-        if ragged.all():
-            return ~ragged
-        return ~ragged & (self._table.error < 2 * TOLERANCE) & (self._table.tails < 1e-13)
+        if ragged.any() or not self.family.has_density:
+            return np.zeros_like(ragged)
+        return (self._table.error < 2 * TOLERANCE) & (self._table.tails < 1e-13)
 
     def _quantile(self, q: np.ndarray) -> np.ndarray:
         axis, root = self._axis, np.full(len(q), np.nan)

@@ -18,10 +18,9 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import BernoulliLogits, Distribution
 
-from vovkjax.errors import ModelError
 from vovkjax.scores import functionals
 from vovkjax.scores.families import view
-from vovkjax.scores.families.base import Family
+from vovkjax.scores.families.base import Family, Undefined
 
 
 @partial(jax.tree_util.register_dataclass, data_fields=["leaves", "weights"], meta_fields=["tree"])
@@ -46,9 +45,12 @@ class Stack:
         """``function`` of every component, along a first axis."""
         return jax.vmap(lambda leaves: function(self.tree.unflatten(leaves)))(self.leaves)
 
-    def average(self, values: Array) -> Array:
+    def weighted(self, values: Array) -> Array:
         weights = self._weights_like(values)
-        return jnp.sum(jnp.where(weights > 0, weights * values, 0), axis=0)
+        return jnp.where(weights > 0, weights * values, 0)
+
+    def average(self, values: Array) -> Array:
+        return self.weighted(values).sum(axis=0)
 
     def least(self, values: Array) -> Array:
         return jnp.where(self._weights_like(values) > 0, values, jnp.inf).min(axis=0)
@@ -66,7 +68,7 @@ def _moment(functional: Callable[[Distribution], Array], d: Distribution) -> Arr
     """NaN where the family has no such moment, just as where some parameters give none."""
     try:
         return functional(d)
-    except ModelError:
+    except Undefined:
         return jnp.full(d.shape(), jnp.nan)
 
 
@@ -99,9 +101,15 @@ def extent(stack: Stack) -> tuple[Array, Array, Array]:
 
 
 @jax.jit
+def supports(stack: Stack) -> list[Array]:
+    """The two ends of every component's support."""
+    return stack.each(lambda d: [jnp.broadcast_to(end, d.shape()) for end in view(d).bounds()])
+
+
+@jax.jit
 def bounds(stack: Stack) -> tuple[Array, Array, Array]:
     """The ends of the union of the supports, and whether the supports differ."""
-    low, high = stack.each(lambda d: [jnp.broadcast_to(b, d.shape()) for b in view(d).bounds()])
+    low, high = supports(stack)
     lower, upper = stack.least(low), -stack.least(-high)
     return lower, upper, (lower != -stack.least(-low)) | (upper != stack.least(high))
 

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 NODES = 16
-MAX_PANELS = 2048  # per lane
+MAX_PANELS = 2048
 _MAX_ROUNDS = 200
 _NEGLIGIBLE = 1e-18  # a share of the total, below which a tail is not followed further
 
@@ -29,11 +29,12 @@ Integrand = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Domain(NamedTuple):
-    """How far each lane's panels may reach, and whether only integers count."""
+    """How far each lane's panels may reach, whether only integers count, and their cap."""
 
     lower: np.ndarray
     upper: np.ndarray
     discrete: bool
+    most: int = MAX_PANELS
 
 
 class Panels(NamedTuple):
@@ -132,7 +133,7 @@ def subdivide(
     """
     lane, start, width = panels[:3]
     first, last = ends(panels)
-    room = last - first < MAX_PANELS
+    room = last - first < domain.most
     finest = NODES if domain.discrete else 1e-13 * np.abs(start) + 1e-30
     split = split & room[lane] & (width > finest)
     gaps = _gaps(panels, domain)

@@ -6,6 +6,7 @@ every integral score. The masses must add up to 1, which exposes a spike between
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.polynomial import chebyshev
 
 from vovkjax.results.mixture import panels as quadrature
 from vovkjax.results.mixture.panels import NODES, Domain, Function, Integral, Panels
+from vovkjax.scores.families.base import Undefined
 
 TOLERANCE = 1e-7  # on an estimate that overstates a smooth function's error many times
 _MAX_SEARCHES = 80
@@ -63,8 +65,9 @@ class Table:
         if cdf is not None:
             seen = quadrature.measure(width, self._masses(), self.domain.discrete)[0][suspects]
             edges = np.stack([start, start + width], axis=1)[suspects]
-            true = np.diff(cdf(lane[suspects, None], edges))[:, 0]
-            suspects[suspects.copy()] = np.abs(true - seen) > TOLERANCE / 16
+            with suppress(Undefined):
+                true = np.diff(cdf(lane[suspects, None], edges))[:, 0]
+                suspects[suspects.copy()] = np.abs(true - seen) > TOLERANCE / 16
         return suspects
 
     @cached_property
@@ -158,7 +161,7 @@ def unit_slope(lane: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 
 def starting_panels(f: Function, domain: Domain, cut: np.ndarray | None = None) -> Panels:
-    """Panels over the bulk of an Axis, with a further edge per lane at ``cut``."""
+    """Panels over the bulk of an Axis, with further edges at ``cut``, a row for each lane."""
     edges = np.tile([-3, -1.9, -1, 0, 1, 1.9, 3], (len(domain.lower), 1))
     if cut is not None:
         edges = np.sort(np.column_stack([edges, cut]))
