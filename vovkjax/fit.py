@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from vovkjax.engines.choose import SAMPLERS, draw
 from vovkjax.engines.progress import Progress
 from vovkjax.errors import ModelError
 from vovkjax.models.model import Model, as_model
@@ -19,6 +18,7 @@ from vovkjax.target.interop import learning_rate
 from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.target import Target, build
 
+SAMPLERS = ("auto", "hmc", "nuts", "smc")
 _MOST_VALUES = 5e7  # ess × parameters
 
 
@@ -51,6 +51,8 @@ def fit(
         ModelError: for a model or loss that defines no posterior.
         ConvergenceError: if no sample reached R-hat ≤ 1.01 and ``ess``, or mass was missed.
     """
+    from vovkjax.engines.choose import draw  # Importing BlackJAX starts JAX's backend.
+
     if sampler not in SAMPLERS:
         raise ValueError(f"sampler must be one of {', '.join(SAMPLERS)}; got {sampler!r}.")
     if isinstance(ess, bool) or not isinstance(ess, numbers.Real) or not 0 < float(ess) < np.inf:

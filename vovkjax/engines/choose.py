@@ -19,7 +19,6 @@ from vovkjax.errors import ConvergenceError
 from vovkjax.target.checks import check_quadrature
 from vovkjax.target.target import Target
 
-SAMPLERS = ("auto", "hmc", "nuts", "smc")
 _OTHER_MODE = 0.003  # Laplace's masses are rough, so this is stricter than the next
 _MISSED = 0.01
 _SMC_FIRST = 30  # up to this many parameters, SMC is a better second try than NUTS

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from vovkjax.engines.frame import Frame
@@ -30,8 +31,6 @@ def ascend(
 def _ascend(density: Density, frame: Frame, iterations: Array, u: Array, weights: Array) -> Any:
     """Optax supplies the L-BFGS direction. A trust radius replaces its line search, whose inner
     loop would make every start wait for the slowest."""
-    import optax
-
     directions = optax.scale_by_lbfgs(memory_size=5)
 
     def climb(u: Array, weights: Array) -> tuple[Array, Array, Array]:

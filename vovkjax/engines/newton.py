@@ -62,6 +62,7 @@ def climb(target: Target, start: Frame, *, tolerance: float = 0.1, limit: int = 
         fresh = False
     if target.structure.improper:
         _refuse_runaway(target, z, value, step)
+        _refuse_plateau(target, Frame(z, scale))
     return Mode(Frame(z, scale), float(value), settled)
 
 
@@ -136,6 +137,18 @@ def _refuse_runaway(target: Target, z: np.ndarray, value: float, step: np.ndarra
             )
             if np.all(target.value_and_grad(far)[0] > value - 1):
                 raise no_posterior(target, direction)
+
+
+def _refuse_plateau(target: Target, frame: Frame) -> None:
+    """A loss of the user's own may be bounded. Then the density levels off, however low."""
+    if target.structure.incurred or any(s.name != "log" for s in target.scores.values()):
+        positions = target.split(np.arange(target.dim))
+        index = np.concatenate([positions[name].ravel() for name in target.structure.improper])
+        axes = (np.eye(target.dim) * np.linalg.norm(frame.scale, axis=1))[index]
+        axes = np.concatenate([axes, -axes])
+        far, farther = (target.value_and_grad(frame.mean + k * axes)[0] for k in (1e8, 1e12))
+        if (level := np.isfinite(far) & (farther > far - 1)).any():
+            raise no_posterior(target, axes[level][0])
 
 
 def no_posterior(target: Target, direction: np.ndarray) -> ModelError:

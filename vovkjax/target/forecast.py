@@ -10,11 +10,12 @@ import numpy as np
 import numpyro.distributions as dist
 
 from vovkjax.errors import ModelError
+from vovkjax.models.columns import refuse
 from vovkjax.models.sites import Run
 from vovkjax.scores import unwrap
 from vovkjax.target.checks import check_indices
 from vovkjax.target.programs import precision
-from vovkjax.target.target import Target
+from vovkjax.target.target import Target, as_integers
 
 
 def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
@@ -99,6 +100,12 @@ class Forecasts:
         assert site is not None
         self.site, self.size, self._z, self._target = site, len(z), z, target
         self._new, self.rows = target.bound.encode(new, structure.needs[site])
+        for name, column in self._new.items():  # as in fitting, an index may come as floats
+            if target.bound.rows[name].dtype.kind == "i" and name in structure.indexes:
+                why = "The model uses this column as an index, so it needs whole numbers."
+                if name in structure.verbatim_indexes:
+                    refuse(name, column, column != column.round(), why)
+                self._new |= as_integers({name: column})
         self._blocks: dict[int, Target] = {}
         first = self._on(np.zeros(2, int))
         forecast = first.program(_Forecast(site)).shapes

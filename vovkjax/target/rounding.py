@@ -16,7 +16,7 @@ def fastest_precision(target: Target, z: np.ndarray) -> Target:
     exact = target.value_and_grad(z)[0]
     centre = z[np.where(np.isfinite(exact), exact, -np.inf).argmax()]
     with np.errstate(over="ignore"):
-        offsets = np.nan_to_num(target.losses(centre)).astype(np.float32)
+        offsets = np.nan_to_num(target.losses(centre).astype(np.float32), posinf=0, neginf=0)
     single = replace(target, dtype=np.float32, offsets=offsets)
     try:
         rounded = single.log_density(z)

@@ -226,7 +226,7 @@ def build(bound: Bound, loss: Any, eta: float) -> Target:
             structure = _survey(bound, loss, baked)
         except (TypeError, IndexError) as error:
             first = first or error
-            if not isinstance(error, _NEEDS_VALUES) and (whole := _as_integers(bound.rows)):
+            if not isinstance(error, _NEEDS_VALUES) and (whole := as_integers(bound.rows)):
                 bound = replace(bound, rows={**bound.rows, **whole})
             elif not baked and bound.constants:
                 baked = frozenset(bound.constants)
@@ -238,7 +238,8 @@ def build(bound: Bound, loss: Any, eta: float) -> Target:
             return Target(bound, loss, eta, structure, baked, structure.hierarchical)
 
 
-def _as_integers(rows: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def as_integers(rows: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The float columns that hold only whole numbers, as integers."""
     return {
         name: column.astype(np.int64)
         for name, column in rows.items()

@@ -1,0 +1,114 @@
+"""Each sampler as a function from a seed to draws (site -> chain × draw × …)."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from jax.flatten_util import ravel_pytree
+from numpyro.infer.hmc import hmc
+from numpyro.infer.util import initialize_model
+
+import vovkjax as vj
+
+ESS = 4000
+CORES = os.cpu_count()
+
+
+def ours(problem):
+    options = {"loss": problem.loss, "eta": problem.eta, "ess": ESS, "progress": False}
+    return lambda seed: vj.fit(problem.model, problem.data, seed=seed, **options).draws
+
+
+def ours_by_formula(problem):
+    X = problem.data["X"]
+    frame = pd.DataFrame({f"x{j}": X[:, j] for j in range(1, X.shape[1])})
+    prior = dist.Normal(0, problem.data.get("scale", 1.0))
+    model = vj.glm("y ~ " + " + ".join(frame), "logistic", prior=prior)
+    frame["y"] = problem.data["y"]
+    options = {"loss": problem.loss, "eta": problem.eta, "ess": ESS, "progress": False}
+    return lambda seed: vj.fit(model, frame, seed=seed, **options).draws
+
+
+def _initialised(problem):
+    model = problem.peer_model or problem.model
+    return initialize_model(jax.random.key(0), model, model_kwargs=problem.data)
+
+
+def numpyro_nuts(problem):
+    """Dense NUTS in float32, with warm-up and sampling compiled as one program, a chain per core."""
+    info = _initialised(problem)
+
+    def compiled(warmup, draws):
+        start, step = hmc(info.potential_fn, algo="NUTS")
+
+        def chain(key):
+            state = start(info.param_info.z, warmup, dense_mass=True, rng_key=key)
+            advance = lambda state, _: (state := step(state), state.z)  # noqa: E731
+            z = jax.lax.scan(advance, state, length=warmup + draws)[1]
+            return jax.vmap(info.postprocess_fn)(jax.tree.map(lambda x: x[warmup:], z))
+
+        return jax.jit(chain).lower(jax.random.key(0)).compile()
+
+    def prepare(warmup, draws):
+        program = compiled(warmup, draws)
+
+        def run(seed):
+            keys = list(jax.random.split(jax.random.key(seed), CORES))
+            with ThreadPoolExecutor(CORES) as pool:
+                chains = list(pool.map(lambda key: jax.device_get(program(key)), keys))
+            return jax.tree.map(lambda *parts: np.stack(parts), *chains)
+
+        return run
+
+    return prepare
+
+
+def nutpie_low_rank(problem):
+    """nutpie with low-rank adaptation on a compiled float64 JAX gradient, a chain per core."""
+    import nutpie
+    from nutpie.compiled_pyfunc import from_pyfunc
+
+    with jax.enable_x64(True):
+        info = _initialised(problem)
+        flat, unravel = ravel_pytree(info.param_info.z)
+        gradient = jax.jit(jax.value_and_grad(lambda z: -info.potential_fn(unravel(z))))
+        constrain = jax.jit(jax.vmap(jax.vmap(lambda z: info.postprocess_fn(unravel(z)))))
+
+    def log_density(z, **_):
+        with jax.enable_x64(True):
+            value, slope = gradient(z)
+        return float(value), np.asarray(slope)
+
+    model = from_pyfunc(
+        len(flat),
+        lambda: log_density,
+        lambda *_: lambda z, **_: {"z": np.array(z)},
+        [np.dtype("float64")],
+        [flat.shape],
+        ["z"],
+    )
+
+    def prepare(warmup, draws):
+        def run(seed):
+            trace = nutpie.sample(
+                model,
+                draws=draws,
+                tune=warmup,
+                chains=CORES,
+                cores=CORES,
+                seed=seed,
+                progress_bar=False,
+                save_warmup=False,
+                low_rank_modified_mass_matrix=True,
+            )
+            with jax.enable_x64(True):
+                return jax.device_get(constrain(trace.posterior["z"].values))
+
+        with jax.enable_x64(True):
+            constrain(np.zeros((CORES, draws, len(flat))))
+        return run
+
+    return prepare
