@@ -1,5 +1,8 @@
 """Generalized posteriors, prior × exp(−eta · loss), for any scoring rule."""
 
+# ArviZ 1 registers NumPyro for lazy import, and a submodule imported first would load twice.
+import numpyro  # noqa: F401
+
 from vovkjax import datasets, priors, scores
 from vovkjax.errors import ConvergenceError, DataError, ModelError
 from vovkjax.fit import fit

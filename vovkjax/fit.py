@@ -13,6 +13,7 @@ from vovkjax.engines.progress import Progress
 from vovkjax.errors import ModelError
 from vovkjax.models.model import Model, as_model
 from vovkjax.results.posterior import Posterior
+from vovkjax.scores import log
 from vovkjax.target.checks import checked
 from vovkjax.target.interop import learning_rate
 from vovkjax.target.programs import one_blas_thread
@@ -81,7 +82,7 @@ def _generator(seed: Any) -> np.random.Generator:
 
 
 def _require_log_loss(target: Target) -> None:
-    others = [f"the {score.name} loss" for score in target.scores.values() if score.name != "log"]
+    others = [f"the {score.name} loss" for score in target.scores.values() if score != log]
     others += [f"the loss of site {name!r}" for name in target.structure.incurred]
     if others:
         raise ModelError(

@@ -10,7 +10,6 @@ from vovkjax.engines.frame import Frame, refit
 from vovkjax.engines.hamiltonian import Move
 from vovkjax.engines.kernels import Hmc, Nuts
 from vovkjax.engines.mixture import Mixture
-from vovkjax.engines.newton import climb
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.sample import Sample, diagnosed
 from vovkjax.target.checks import check_nan
@@ -35,16 +34,12 @@ class Chains:
         kernel: Hmc | Nuts,
         rng: np.random.Generator,
         progress: Progress,
-        z: np.ndarray | None = None,
+        ess: float = 0,
     ) -> None:
         self.exact, self.frame, self.kernel = target, frame, kernel
         self.rng, self.progress = rng, progress
         self.streams = rng.spawn(lanes())
-        self.z = (
-            frame.draw(rng, 32 if isinstance(kernel, Hmc) and target.dim <= 200 else 16)
-            if z is None
-            else z
-        )
+        self.z = frame.draw(rng, kernel.chains(target, ess))
         self.target = fastest_precision(target, self.z)
         self.values = self.target.log_density(self.z)
         for _ in range(40):  # Draw in the starts that a poor Gaussian put far out.
@@ -54,7 +49,6 @@ class Chains:
             self.z[poor] = (self.z[poor] + frame.mean) / 2
             self.values = self.target.log_density(self.z)
         self.rounds = 0
-        self.time = 2.0  # the autocorrelation time to expect
 
     def advance(self, steps: int, fields: tuple[str, ...] = Move._fields) -> Move:
         """Make steps, and return their record as chain × step × …, with only these fields."""
@@ -82,7 +76,7 @@ class Chains:
             parts = in_parallel(lambda i: lane(i, serials), range(len(u)))  # noqa: B023
             for name in fields:
                 blocks[name].append(np.concatenate([getattr(part, name) for part in parts]))
-            suspects += [part.suspect[np.isfinite(part.suspect[..., 0])][:4] for part in parts]
+            suspects += [_near(part.suspect) for part in parts]
             self.progress.advance(len(serials))
         self.z = self.frame.colour(np.concatenate(u).astype(np.float64))
         self.values = np.concatenate(values).astype(np.float64) + target.shift
@@ -113,12 +107,9 @@ class Chains:
             usable = (moves.accepted & (moves.n_steps > 0))[:, late * (self.rounds > 1) :]
             pairs = (x[:, -usable.shape[1] :][usable] for x in (moves.site, moves.gradient))
             self.frame, steady = refit(self.frame, *pairs)
-            rejected = 1 - moves.accepted.mean()
-            sluggishness = _sluggishness(moves.u[:, late:], moves.accepted[:, late + 1 :])
-            trusted = steady or self.rounds > 2
-            self.kernel, good = self.kernel.tuned(moves, sluggishness if trusted else 0)
-            stay = min(1 - (1 - min(rejected, 0.2)) * (1 - sluggishness), 0.9)
-            self.time = (1 + stay) / (1 - stay)
+            # Rejections aside, how far does a trajectory go along the slowest coordinate?
+            slow = 1 - (1 - _correlations(moves.u[:, late:])[0]) / max(moves.accepted.mean(), 0.1)
+            self.kernel, good = self.kernel.tuned(moves, slow if steady or self.rounds > 2 else 0)
             if self._rescue(moves) == 0 and good and steady:
                 self.rounds = len(_ROUNDS)
 
@@ -131,37 +122,13 @@ class Chains:
             self.z[stuck], self.values[stuck] = self.z[donors], self.values[donors]
         return int(stuck.sum())
 
-    def recentred(self) -> Chains | None:
-        """Chains in which the sites that the data pin down are no longer decentred.
-
-        A decentred coordinate has a prior precision of 1, and the mean square of its gradient is
-        its posterior precision. Where that is far above 1, the funnel points the other way.
-        """
-        target = self.exact
-        gradients = target.split(target.value_and_grad(self.z)[1])
-        pinned = {
-            name
-            for name in target.decentred
-            if np.quantile(np.median(gradients[name] ** 2, axis=0), 0.25) > 1.5
-        }
-        if not pinned:
-            return None
-        old, new = target.split(self.z), target.split(target.centred(self.z))
-        parts = [(new if name in pinned else old)[name].reshape(len(self.z), -1) for name in old]
-        z = np.concatenate(parts, axis=1)
-        target = replace(target, decentred=target.decentred - pinned)
-        guess = Frame(np.median(z, axis=0), np.diag(z.std(axis=0) + 1e-12))
-        mode = climb(target, guess, limit=15)
-        frame, start = (mode.frame, None) if mode.settled else (guess, z)
-        return Chains(target, frame, self.kernel.start(target), self.rng, self.progress, start)
-
     def sample(self, ess: float) -> Sample:
         """Run until converged. Divergences or rounding errors mean starting again."""
         self.warm_up()
         for _ in range(3):
             used = self.target
             sample = self._extend(ess)
-            if sample.failure:
+            if sample.failure and self.target is used:
                 break
             if used is not self.exact and not (self.target is used and self._accurate(sample)):
                 self._use_float64()
@@ -182,38 +149,50 @@ class Chains:
     def _extend(self, ess: float) -> Sample:
         chains, dim = self.z.shape
         most = max(min(50 * max(ess, 4000), _MOST_VALUES / dim), 3 * ess) / chains
-        wanted = max(1.25 * self.time * ess / chains, 100 * (1.5 * self.time - 1), 64)
-        z, statistics = np.empty((chains, 0, dim)), {}
+        kept = ("u", "log_density", *_STATISTICS)
+        self.progress.begin(f"sampling by {self.kernel.name}")
+        used, parts = self.target, [self.advance(48, kept)]
+        wanted = _length(parts[0].u, ess)
         while True:
-            steps = 2 * int(np.ceil((min(wanted, most) - z.shape[1]) / 2))
+            length = sum(part.u.shape[1] for part in parts)
+            steps = 2 * int(np.ceil(max(min(wanted, most) - length, 8) / 2))
             self.progress.begin(f"sampling by {self.kernel.name}", steps)
-            shift = self.target.shift
-            moves = self.advance(steps, ("u", "log_density", *_STATISTICS))
-            fresh = self.frame.colour(moves.u.reshape(-1, dim).astype(np.float64))
-            z = np.concatenate([z, fresh.reshape(moves.u.shape)], axis=1)
-            new = {name: getattr(moves, name) for name in _STATISTICS}
-            new["lp"] = moves.log_density.astype(np.float64) + shift
-            new["energy"] = moves.energy.astype(np.float64) - shift
-            new["step_size"] = np.full((chains, steps), self.kernel.step_size)
-            statistics = {k: np.hstack([statistics.get(k, v[:, :0]), v]) for k, v in new.items()}
-            shape = Mixture.of([self.frame])
-            sample = diagnosed(self.exact, z, statistics, shape, self.kernel.name, ess)
-            sample = replace(sample, dtype=self.target.dtype)
+            parts.append(self.advance(steps, kept))
+            moves = {k: np.concatenate([getattr(part, k) for part in parts], axis=1) for k in kept}
+            u = moves.pop("u")
+            z = self.frame.colour(u.reshape(-1, dim).astype(np.float64)).reshape(u.shape)
+            moves["lp"] = moves.pop("log_density").astype(np.float64) + used.shift
+            moves["energy"] = moves["energy"].astype(np.float64) - used.shift
+            moves["step_size"] = np.full(u.shape[:2], self.kernel.step_size)
+            sample = diagnosed(self.exact, z, moves, Mixture.of([self.frame]), self.kernel.name, ess)
             length, shortfall = z.shape[1], sample.convergence.shortfall(ess)
             hopeless = length >= most or (length >= 500 and not length * shortfall < 3 * most)
-            if not sample.failure or hopeless:
-                return sample
-            wanted = length * min(1.15 * shortfall, 4)
+            if not sample.failure or hopeless or self.target is not used:
+                return replace(sample, dtype=used.dtype)
+            wanted = length * min(1.2 * shortfall, 4)
 
 
-def _sluggishness(u: np.ndarray, accepted: np.ndarray) -> float:
-    """The largest correlation across an accepted move, of a coordinate or of its size, less the
-    noise to be expected in the largest of so many."""
-    count, dim = accepted.sum(), u.shape[2]
-    if count < 32:
-        return 0.0
-    centred = u - u.mean(axis=(0, 1))
-    x = np.concatenate([centred, np.abs(centred)], axis=2)
-    before, after = x[:, :-1][accepted], x[:, 1:][accepted]
-    jumps = ((after - before) ** 2).mean(axis=0) / (before.var(axis=0) + after.var(axis=0) + 1e-30)
-    return float(np.clip(1 - jumps.min() - np.sqrt(2 * np.log(2 * dim) / count), 0, 1))
+def _near(suspects: np.ndarray) -> np.ndarray:
+    """A few of the suspects that are not just the far ends of trajectories that blew up."""
+    suspects = suspects[np.isfinite(suspects[..., 0])]
+    return suspects[np.abs(suspects).max(axis=1) < 100][:4]
+
+
+def _correlations(u: np.ndarray) -> np.ndarray:
+    """The largest lag-one correlation of a coordinate, and of a coordinate's size, less the noise
+    to be expected in the largest of so many."""
+    noise, largest = np.sqrt(2 * np.log(u.shape[2]) / u[..., 0].size), []
+    for _ in range(2):
+        u = u - np.einsum("ctd->d", u) / u[..., 0].size
+        pairs = np.einsum("ctd,ctd->d", u[:, 1:], u[:, :-1])
+        largest.append(np.max(pairs / (np.einsum("ctd,ctd->d", u[:, 1:], u[:, 1:]) + 1e-30)))
+        u = np.abs(u)
+    return np.clip(np.array(largest) - noise, 0, 0.9)
+
+
+def _length(u: np.ndarray, ess: float) -> float:
+    """How long chains that start like ``u`` must be. Diagnosing costs as much as sampling a small
+    problem, so this aims to pass at the first try."""
+    bulk, tail = _correlations(u)
+    time = max((1 + bulk) / (1 - bulk), 1.1 * (1 + tail) / (1 - tail))
+    return max(1.3 * time * ess / len(u), 100 * (1.4 * time - 1))

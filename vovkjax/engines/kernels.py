@@ -61,6 +61,12 @@ class Hmc:
         fewest = 0 if nanoseconds > 50_000 else 1
         return cls(fewest, 0.8 + (300 + 80 * target.dim) / nanoseconds, fewest)
 
+    def chains(self, target: Target, ess: float) -> int:
+        """More chains share each pass over the data, but each must be long enough for R-hat."""
+        if target.dim > 200 or target.structure.terms > 2_000_000:
+            return 16
+        return 64 if self.fewest == 0 and ess >= 3000 and target.structure.terms <= 250_000 else 32
+
     @property
     def cost(self) -> float:
         return self.kicks + 1
@@ -86,7 +92,8 @@ class Hmc:
         if self.time > _QUARTER_TURN:  # The scales differ, and no single length suits them all.
             kicks = rng.integers(self.kicks // 2, self.kicks + self.kicks // 2 + 1, len(steps))
             time *= kicks[:, None] / self.kicks
-        kicks = np.where(steps % _FINE_EVERY == 0, 2 * kicks + 1, kicks).astype(np.int32)
+        fine = steps % (_FINE_EVERY if self.kicks else 2 * _FINE_EVERY) == 0
+        kicks = np.where(fine, 2 * kicks + 1, kicks).astype(np.int32)
         momentum = rng.standard_normal((*shape, target.dim), np.float32)
         noise = (momentum, -rng.standard_exponential(shape), time)
         return *(x.astype(target.dtype, copy=False) for x in noise), kicks
@@ -101,11 +108,13 @@ class Hmc:
         # The energy error is about Normal, with an sd in proportion to the squared step.
         shrinkage = max(self.kicks, 0.75) / np.maximum(options, 0.75)
         rates = 2 * ndtr(ndtri(rate / 2) * shrinkage**2)
-        costs = (options + self.overhead) * (2 - rates) / np.maximum(rates, 1e-9)
+        # Rejections gather in the tails, whose ESS they cut by more than their share.
+        stay = np.minimum(1.6 * (1 - rates), 0.99)
+        costs = (options + self.overhead) * (1 + stay) / (1 - stay)
         best = np.where(rates > 0.7, costs, 1e9 - options).argmin()
         longer = 1.6 if sluggishness > 0.3 and rate > 0.6 and self.kicks < _MOST_KICKS else 1.0
         kicks = min(int(np.ceil(max(options[best], 2 * (longer > 1)) * longer)), _MOST_KICKS)
-        good = rate > 0.6 and not diverged and longer == 1 and kicks >= 0.7 * self.kicks
+        good = rate > 0.6 and not diverged and longer == 1 and kicks >= 0.7 * self.kicks - 0.5
         return replace(self, kicks=kicks, time=self.time * longer), bool(good)
 
     def finer(self) -> Hmc:
@@ -123,6 +132,10 @@ class Nuts:
     @classmethod
     def start(cls, target: Target) -> Nuts:
         return cls(target.dim**-0.25)
+
+    def chains(self, target: Target, ess: float) -> int:
+        """Few, since in lockstep each waits for the longest trajectory."""
+        return 8
 
     @staticmethod
     def program(density: Density, frame: Frame, *arguments: Array) -> Move:

@@ -12,6 +12,7 @@ import numpy as np
 
 from vovkjax.engines.frame import Frame
 from vovkjax.errors import ModelError
+from vovkjax.scores import log
 from vovkjax.target.target import Target
 
 _FINE, _COARSE = 1e-4, 1.0  # differencing steps, in standard deviations
@@ -141,7 +142,7 @@ def _refuse_runaway(target: Target, z: np.ndarray, value: float, step: np.ndarra
 
 def _refuse_plateau(target: Target, frame: Frame) -> None:
     """A loss of the user's own may be bounded. Then the density levels off, however low."""
-    if target.structure.incurred or any(s.name != "log" for s in target.scores.values()):
+    if target.structure.incurred or any(s != log for s in target.scores.values()):
         positions = target.split(np.arange(target.dim))
         index = np.concatenate([positions[name].ravel() for name in target.structure.improper])
         axes = (np.eye(target.dim) * np.linalg.norm(frame.scale, axis=1))[index]

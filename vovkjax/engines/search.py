@@ -1,4 +1,4 @@
-"""Look for the modes of a posterior, and for mass that a set of draws has missed.
+"""Look for the modes of a posterior.
 
 This is a search and no proof: it can say only that it found nothing else.
 """
@@ -8,14 +8,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import logsumexp
 
 from vovkjax.engines import starts
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.lbfgs import ascend
-from vovkjax.engines.newton import Mode, climb, no_posterior
+from vovkjax.engines.newton import Mode, climb
 from vovkjax.engines.progress import Progress
-from vovkjax.target.checks import check_nan
 from vovkjax.target.rounding import fastest_precision
 from vovkjax.target.start import starting_point
 from vovkjax.target.target import Target
@@ -23,17 +21,18 @@ from vovkjax.target.target import Target
 MOST_MODES = 32
 _SEARCH_ROWS = 2000
 _IRRELEVANT = 12.0  # a mode this far below the best in log mass is dropped
-_WIDENINGS = np.array([1.5, 2, 3, 5, 10, 30, 100, 1000])
 
 
-def find_modes(target: Target, rng: np.random.Generator, progress: Progress) -> list[Mode]:
-    """The modes that carry mass, heaviest first."""
+def find_modes(
+    target: Target, rng: np.random.Generator, progress: Progress, start: Frame | None = None
+) -> list[Mode]:
+    """The modes that carry mass, heaviest first. ``start`` is a guess at one of them."""
     progress.begin("finding modes")
     small = _thinned(target, rng)
     if target.structure.concave:
-        modes = [_first_mode(small, rng)]
+        modes = [first_mode(small, rng, start)]
     else:
-        modes = _Search(small, rng, progress, exact=small is target).run()
+        modes = _Search(small, rng, progress, start, exact=small is target).run()
     if small is target:
         return modes
     found: list[Mode] = []
@@ -55,8 +54,11 @@ def _thinned(target: Target, rng: np.random.Generator) -> Target:
     return replace(small, eta=target.eta * n / size) if same else target
 
 
-def _first_mode(target: Target, rng: np.random.Generator, tolerance: float = 0.1) -> Mode:
-    frame = Frame(starting_point(target, rng), np.eye(target.dim))
+def first_mode(
+    target: Target, rng: np.random.Generator, start: Frame | None = None, tolerance: float = 0.1
+) -> Mode:
+    """The mode that is reached from ``start``, or from near the origin."""
+    frame = start or Frame(starting_point(target, rng), np.eye(target.dim))
     if target.dim > 200:  # Far from the mode, a Newton step is not worth its d gradients.
         u = ascend(target, frame, np.zeros((1, target.dim)), 200)[0][0]
         frame = frame._replace(mean=frame.colour(u))
@@ -67,7 +69,13 @@ class _Search:
     """Batched climbs from many starts, in the coordinates that whiten the log-loss fit."""
 
     def __init__(
-        self, target: Target, rng: np.random.Generator, progress: Progress, *, exact: bool
+        self,
+        target: Target,
+        rng: np.random.Generator,
+        progress: Progress,
+        start: Frame | None,
+        *,
+        exact: bool,
     ) -> None:
         self.target, self.rng, self.progress = target, rng, progress
         # The losses of a subset are a noisy guide to which mode is the best on all the rows.
@@ -76,12 +84,12 @@ class _Search:
         self.climbs = 0
         surrogate = target.surrogate()
         if surrogate is target:
-            self.modes.append(rough := _first_mode(target, rng))
+            self.modes.append(rough := first_mode(target, rng, start))
         else:
             try:
-                rough = _first_mode(surrogate, rng, tolerance=1.0)
+                rough = first_mode(surrogate, rng, start, tolerance=1.0)
             except ValueError:  # Log loss is undefined or infinite here, so go without it.
-                surrogate, rough = target, _first_mode(target, rng)
+                surrogate, rough = target, first_mode(target, rng, start)
         self.frame = rough.frame
         heavy = target.structure.terms * target.dim > 10_000
         self.quick = fastest_precision(target, self.frame.draw(rng, 32)) if heavy else target
@@ -103,7 +111,7 @@ class _Search:
             ]
             self._explore(np.concatenate([*scattered, self._fits(np.concatenate(subsets))]))
             if not self.modes:
-                self.modes.append(_first_mode(target, rng))
+                self.modes.append(first_mode(target, rng))
             if bounded:
                 for mode in _ranked(self.modes)[: 1 if attempt == 0 else 3]:
                     losses = target.losses(mode.frame.mean)
@@ -184,47 +192,7 @@ def _add(target: Target, modes: list[Mode], new: Mode) -> None:
 
 
 def _ranked(modes: list[Mode], margin: float = _IRRELEVANT) -> list[Mode]:
-    """A climb that ran out of steps counts only if it got highest."""
-    top = max(mode.log_density for mode in modes)
-    modes = [mode for mode in modes if mode.settled or mode.log_density == top]
-    modes.sort(key=lambda mode: -mode.log_mass)
+    """A climb that ran out of steps counts only if it is the heaviest."""
+    modes = sorted(modes, key=lambda mode: -mode.log_mass)
+    modes = modes[:1] + [mode for mode in modes[1:] if mode.settled]
     return [mode for mode in modes if not mode.log_mass < modes[0].log_mass - margin]
-
-
-def missed_mass(
-    target: Target,
-    rng: np.random.Generator,
-    frames: list[Frame],
-    z: np.ndarray,
-    values: np.ndarray,
-    log_mass: float,
-) -> float:
-    """The mass outside the frames' ellipsoids, as a multiple of ``exp(log_mass)``.
-
-    ``z`` are draws from inside, with log densities ``values``; the ellipsoids grow to hold them.
-    Prior draws find broad plateaus. Plateaus too narrow for that are mostly cones, along which a
-    classifier grows steeper, so the draws are also stretched from the origin and from their mean.
-    """
-    dim = target.dim
-
-    def radius(points: np.ndarray) -> np.ndarray:
-        return np.min([frame.radius(points) for frame in frames], axis=0)
-
-    limit = max(radius(z[:: max(len(z) // 2000, 1)]).max(), np.sqrt(dim) + 2.5)
-    prior = target.prior_draws(rng, 256)
-    picked = rng.integers(len(z), size=(2, len(_WIDENINGS), 16))
-    centres = np.stack([np.zeros(dim), frames[0].mean])[:, None, None]
-    stretched = centres + _WIDENINGS[:, None, None] * (z[picked] - centres)
-    points = np.concatenate([prior, stretched.reshape(-1, dim)])
-    log_base, log_density = target.parts(points)
-    undefined = np.isnan(log_density[:256]) & np.isfinite(log_base[:256])
-    check_nan(target, prior[undefined], z[0], common=undefined.mean() > 0.02)
-    outside = (radius(points) > limit) & np.isfinite(log_density)
-    log_density = np.where(outside, log_density, -np.inf)
-    from_prior = logsumexp(log_density[:256] - np.where(outside, log_base, 0)[:256]) - np.log(256)
-    ratios = log_density[256:].reshape(picked.shape) - values[picked]
-    from_rays = logsumexp(ratios, axis=2) - np.log(16) + dim * np.log(_WIDENINGS)
-    if target.structure.improper and from_rays[1, -1] > 0:
-        best = ratios[1, -1].argmax()
-        raise no_posterior(target, z[picked[1, -1, best]] - frames[0].mean)
-    return float(np.exp(min(max(from_prior - log_mass, from_rays.max()), 100)))

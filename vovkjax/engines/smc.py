@@ -1,31 +1,30 @@
-"""Tempered sequential Monte Carlo.
-
-A pilot run adapts the temperatures and the moves. They are then frozen, so that the runs which
-follow are independent of each other, serve as chains, and estimate the normaliser without bias.
-"""
+"""The loop of tempered sequential Monte Carlo: reweight, resample, move."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from vovkjax.engines.frame import Frame
-from vovkjax.engines.mixture import Mixture, around
+from vovkjax.engines.mixture import Mixture
 from vovkjax.engines.progress import Progress
-from vovkjax.engines.sample import Sample, diagnosed
 from vovkjax.engines.smc_moves import Reference, Stage, sweep, tempered
-from vovkjax.errors import ConvergenceError
 from vovkjax.target.checks import check_nan, undefined
 from vovkjax.target.target import Target
 
 MOST_STAGES = 300
-_MOST_SWEEPS = 30
-_RUNS = 8
-_SCOUTS = 2  # runs from the prior alone, whose end points join the reference
+_MOST_SETTLING = 12
+
+
+class Stalled(Exception):
+    """Tempering stopped short of the full eta."""
+
+    def __init__(self, stages: int, beta: float, z: np.ndarray) -> None:
+        super().__init__(f"SMC stopped after {stages} stages, at {beta:.3g} of eta")
+        self.z = z
 
 
 class Annealed(NamedTuple):
@@ -45,6 +44,8 @@ class Annealer:
     rng: np.random.Generator
     progress: Progress
     components: int
+    most_sweeps: int = 30
+    most_kicks: int = 12
 
     def anneal(
         self, reference: Reference, runs: int, size: int, plan: Sequence[Stage] | None = None
@@ -62,10 +63,7 @@ class Annealer:
                 ratio = log_density - log_reference
             ratio = np.where(np.isfinite(ratio), ratio, -np.inf).reshape(runs, size)
             if len(stages) == MOST_STAGES or not np.isfinite(ratio).any(axis=1).all():
-                raise ConvergenceError(
-                    f"SMC stopped after {len(stages)} stages, at {stage.beta:.3g} of eta",
-                    self.target.constrain(z.reshape(runs, size, dim)),
-                )
+                raise Stalled(len(stages), stage.beta, z.reshape(runs, size, dim))
             # The prior's part of the reference may well all be lost in the first stage.
             keep = 0.5 * (1 - reference.share if not stages and reference.share < 1 else 1)
             beta = plan[len(stages)].beta if plan else _next_beta(ratio.ravel(), stage.beta, keep)
@@ -83,6 +81,28 @@ class Annealer:
             stages.append(stage)
         shape = (runs, size)
         return Annealed(z.reshape(*shape, dim), log_density.reshape(shape), log_normalizers, stages)
+
+    def settle(self, reference: Reference, annealed: Annealed, ess: float) -> Mixture | None:
+        """None if further moves leave the particles' distribution as it is; otherwise a fit to
+        where they come to rest.
+
+        Runs from a reference that is too narrow all lag behind the posterior alike, so they agree
+        with each other and are wrong.
+        """
+        z, stage = annealed.z.reshape(-1, annealed.z.shape[2]), annealed.stages[-1]
+        value, levels = annealed.log_density.ravel(), np.array([0.05, 0.5, 0.95])
+        noise = np.sqrt(2 * levels * (1 - levels) / min(ess, len(z)))[:, None]
+        for rounds in range(_MOST_SETTLING):
+            before = np.column_stack([z, value])
+            stage = stage._replace(proposal=stage.proposal.fitted(z))
+            z, stage = self._move(reference, stage, z, value, adapt=True)
+            value = self.target.log_density(z)
+            below = np.column_stack([z, value]) <= np.quantile(before, levels, axis=0)[:, None]
+            if np.all(np.abs(below.mean(axis=1) - levels[:, None]) < 4.5 * noise):
+                if rounds == 0:
+                    return None
+                break
+        return stage.proposal.fitted(z)
 
     def _draw(self, reference: Reference, count: int) -> np.ndarray:
         z = reference.mixture.draw(self.rng, count)
@@ -108,7 +128,7 @@ class Annealer:
         """Sweep as planned or, in a pilot, until the particles have forgotten where they were."""
         excess = value - stage.proposal.log_prob(z)
         start, memory = _sides(z, excess), 0.1 if stage.beta == 1 else 0.25
-        for count in range(1, (_MOST_SWEEPS if adapt else stage.sweeps) + 1):
+        for count in range(1, (self.most_sweeps if adapt else stage.sweeps) + 1):
             z, excess, rates, suspects = sweep(
                 self.target, reference, stage, self.components, self.rng, z, excess
             )
@@ -116,7 +136,7 @@ class Annealer:
             if adapt:
                 walk, step = np.array([stage.walk, stage.step]) * np.exp(2 * (rates - [0.3, 0.75]))
                 walk, step = min(walk, 3), np.clip(step, 1e-4, 1.5)
-                kicks = int(np.clip(np.ceil(1.8 / step), 1, 12)) if stage.kicks else 0
+                kicks = int(np.clip(np.ceil(1.8 / step), 1, self.most_kicks)) if stage.kicks else 0
                 stage = stage._replace(walk=walk, step=step, kicks=kicks, sweeps=count)
                 if (start * _sides(z, excess)).mean(axis=0).max() < memory:
                     break
@@ -157,48 +177,3 @@ def _resample(rng: np.random.Generator, log_weights: np.ndarray) -> np.ndarray:
     edges = edges / edges[:, -1:] + np.arange(runs)[:, None]
     points = (np.arange(runs * size).reshape(runs, size) + rng.random((runs, 1))) / size
     return np.searchsorted(edges.ravel(), points.ravel(), side="right")
-
-
-def sample_smc(
-    target: Target,
-    frames: Sequence[Frame],
-    ess: float,
-    rng: np.random.Generator,
-    progress: Progress,
-    *,
-    scout: bool,
-) -> Sample:
-    """Anneal from the prior and t's at ``frames``, with more effort until the runs agree.
-
-    ``scout`` first anneals from the prior alone, to find mass that is not near any mode.
-    """
-    dim = target.dim
-    parts = 3 if dim <= 50 else 1
-    most = len(frames) + _SCOUTS * parts
-    annealer = Annealer(target, rng, progress, -(-most // 8) * 8 if dim <= 50 else most)
-    pilot_size = 1024 * int(np.clip(dim // 5 + 1, 2, 4))
-    size, effort = 256 * int(np.ceil(max(2, 1.5 * ess / _RUNS / 256))), 1
-    prior = target.prior_draws(rng, 1024)
-    wide = Mixture.of([around(prior[np.isfinite(prior).all(axis=1)])]).split(rng, parts)
-    scouted: list[Frame] = []
-    for attempt in range(4):
-        if (scout or attempt) and not scouted and not (target.structure.improper and frames):
-            for _ in range(_SCOUTS):
-                progress.begin("annealing from the prior", 1)
-                found = annealer.anneal(Reference(1.0, wide), 1, pilot_size // 2)
-                scouted += found.stages[-1].proposal.fitted(found.z[0]).frames
-        start = Mixture.of([*frames, *scouted])
-        start = start.split(rng, min(annealer.components, parts + 1))
-        reference = Reference(0.1 if scouted or target.structure.concave else 0.3, start)
-        progress.begin("tuning smc", 1)
-        plan = annealer.anneal(reference, 1, pilot_size).stages
-        plan = [stage._replace(sweeps=effort * stage.sweeps) for stage in plan]
-        progress.begin("sampling by smc", 1)
-        runs = annealer.anneal(reference, _RUNS, size, plan)
-        sample = diagnosed(target, runs.z, {"lp": runs.log_density}, plan[-1].proposal, "smc", ess)
-        if not sample.failure and (spread := runs.log_normalizers.std()) > 0.5:
-            sample = replace(sample, failure=f"its runs' log normalisers had an sd of {spread:.2f}")
-        if not sample.failure:
-            break
-        size, effort = (size, 2 * effort) if attempt % 2 else (2 * size, effort + 1)
-    return sample

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +16,11 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro import handlers
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from vovkjax.errors import ModelError
+from vovkjax.models.run import STAND_IN, Latent, Outcome, Run, can_draw, standard
 from vovkjax.scores import unwrap
 
 MAX_DIM = 5000
@@ -28,8 +28,6 @@ MAX_DIM = 5000
 
 _INCURRED = "vovkjax_incurred"
 _COORDINATES = "/vovkjax_coordinates"
-_STAND_IN = 10.0  # the sd of the Normal that replaces a prior which cannot be drawn from
-_LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Cauchy, dist.Logistic, dist.StudentT)
 
 Site = dict[str, Any]
 
@@ -42,59 +40,6 @@ def incur(name: str, losses: ArrayLike) -> None:
     """
     unit = dist.Unit(-jnp.asarray(losses, dtype=float))
     numpyro.sample(name, unit, obs=unit.sample(None), infer={"is_auxiliary": True, _INCURRED: True})
-
-
-class Latent(NamedTuple):
-    """A parameter. ``coordinates`` are its entries of the flat vector, and ``centred`` is what
-    they would be if the site were not decentred."""
-
-    distribution: Distribution
-    value: Array
-    coordinates: Array
-    centred: Array
-    improper: bool
-    spread: Array | None  # the scale by which the site could be decentred
-
-
-class Outcome(NamedTuple):
-    """An observed site or, where ``y`` is None, losses that the model states itself."""
-
-    distribution: Distribution
-    y: Array | None
-    scale: ArrayLike
-    incurred: bool
-
-    def losses(self, score: Callable[[Distribution, Array], Array]) -> Array:
-        """The loss of each entry, scaled as the site is."""
-        if self.y is None:
-            return -self.scale * self.distribution.log_prob(jnp.empty((0,)))
-        return self.scale * score(self.distribution, self.y)
-
-
-@dataclass(frozen=True)
-class Run:
-    """One execution of a model.
-
-    ``log_prior`` is the prior's log density in the flat coordinates. ``log_base`` is that of
-    the draws which :func:`run` makes from a key; it leaves out prior factors, and has a proper
-    stand-in for each improper site.
-    """
-
-    latents: dict[str, Latent]
-    outcomes: dict[str, Outcome]
-    deterministic: dict[str, Array]
-    prior_factors: dict[str, Array]
-    log_priors: dict[str, Array]
-    log_base: Array
-
-    @property
-    def log_prior(self) -> Array:
-        return sum([*self.log_priors.values(), *self.prior_factors.values()], jnp.zeros(()))
-
-    def flat(self, *, centred: bool = False) -> Array:
-        """The flat vector of this run, or its counterpart with no site decentred."""
-        parts = [s.centred if centred else s.coordinates for s in self.latents.values()]
-        return jnp.concatenate([jnp.ravel(part) for part in parts])
 
 
 def run(
@@ -111,41 +56,21 @@ def run(
     """
     with _Parameters(z, key, decentred) as parameters, handlers.trace() as trace:
         model()
-    latents, outcomes, deterministic, prior_factors, log_priors = {}, {}, {}, {}, {}
-    log_base = jnp.zeros(())
+    found = Run({}, {}, {}, {})
     for name, site in trace.items():
-        if site["type"] == "deterministic" and not name.endswith(_COORDINATES):
-            deterministic[name] = site["value"]
-        if site["type"] != "sample":
-            continue
-        if _is_outcome(site, factors):
-            outcomes[name] = _outcome(site)
-            continue
         placed = parameters.placed.get(name) or trace.get(name + _COORDINATES, {}).get("value")
-        if placed is None:
-            if site["is_observed"]:
-                prior_factors[name] = jnp.sum(_scale(site) * site["fn"].log_prob(site["value"]))
+        if site["type"] == "deterministic" and not name.endswith(_COORDINATES):
+            found.deterministic[name] = site["value"]
+        elif site["type"] != "sample":
             continue
-        fn = _prior(site)
-        if name in decentred:
-            log_prob, log_det = _standard(unwrap(fn)[0]).log_prob(placed.coordinates), 0.0
-        else:
-            log_prob, log_det = fn.log_prob(site["value"]), jnp.sum(placed.log_det)
-        log_priors[name] = jnp.sum(_scale(site) * log_prob) + log_det
-        if _can_draw(fn):
-            log_base += jnp.sum(log_prob) + log_det
-        else:
-            log_base += jnp.sum(jax.scipy.stats.norm.logpdf(placed.coordinates, 0, _STAND_IN))
-        plain = name in parameters.placed and site["scale"] is None
-        latents[name] = Latent(
-            fn,
-            site["value"],
-            placed.coordinates,
-            site["value"] if name in decentred else placed.coordinates,
-            _is_improper(fn),
-            _spread(fn) if plain else None,
-        )
-    return Run(latents, outcomes, deterministic, prior_factors, log_priors, log_base)
+        elif _is_outcome(site, factors):
+            found.outcomes[name] = _outcome(site)
+        elif placed is not None:
+            how = name in decentred, name not in parameters.placed
+            found.latents[name] = Latent(_prior(site), site["value"], site["scale"], *placed, *how)
+        elif site["is_observed"]:
+            found.prior_factors[name] = jnp.sum(_scale(site) * site["fn"].log_prob(site["value"]))
+    return found
 
 
 def divert(model: Callable[[], Any], factors: str | None) -> tuple[Any, dict[str, Outcome]]:
@@ -217,11 +142,11 @@ class _Parameters(handlers.substitute):
             assert self.key is not None
             key = jax.random.fold_in(self.key, start + (0 if step is None else step))
             if name in self.decentred:
-                coordinates = _standard(base).expand(shape).sample(key)
-            elif _can_draw(fn):
+                coordinates = standard(base).expand(shape).sample(key)
+            elif can_draw(fn):
                 coordinates = transform.inv(fn.sample(key, site["kwargs"].get("sample_shape", ())))
             else:
-                coordinates = _STAND_IN * jax.random.normal(key, shape)
+                coordinates = STAND_IN * jax.random.normal(key, shape)
         if name in self.decentred:
             if isinstance(base, dist.MultivariateNormal):
                 value = base.loc + (base.scale_tril @ coordinates[..., None])[..., 0]
@@ -307,38 +232,3 @@ def _outcome(site: Site) -> Outcome:
             f"shape {expected}. Give the two the same shape, for example with .ravel()."
         )
     return Outcome(fn, jnp.asarray(y), _scale(site), False)
-
-
-def _is_flat(fn: Distribution) -> bool:
-    base, mask = unwrap(fn)
-    return mask is not None or isinstance(base, dist.ImproperUniform)
-
-
-def _can_draw(fn: Distribution) -> bool:
-    return not _is_flat(fn) and type(unwrap(fn)[0]).sample is not Distribution.sample
-
-
-def _is_improper(fn: Distribution) -> bool:
-    support = fn.support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    bounded = isinstance(support, constraints.interval) or any(
-        support is c for c in (constraints.simplex, constraints.corr_cholesky)
-    )
-    return _is_flat(fn) and not bounded
-
-
-def _spread(fn: Distribution) -> Array | None:
-    base, mask = unwrap(fn)
-    if mask is not None:
-        return None
-    if type(base) is dist.MultivariateNormal:
-        return base.scale_tril
-    return base.scale if type(base) in _LOCATION_SCALE else None
-
-
-def _standard(base: Distribution) -> Distribution:
-    """The distribution of a decentred site's coordinates."""
-    if isinstance(base, dist.StudentT):
-        return dist.StudentT(base.df)
-    return dist.Normal() if isinstance(base, dist.MultivariateNormal) else type(base)()

@@ -12,8 +12,8 @@ from vovkjax import scores
 from vovkjax.engines.sample import Sample
 from vovkjax.errors import ModelError
 from vovkjax.models.bound import Bound
-from vovkjax.models.sites import Run
-from vovkjax.target.structure import site_losses
+from vovkjax.models.run import Run
+from vovkjax.target.losses import site_losses
 from vovkjax.target.target import Target
 
 _MOST_POINTWISE = 5e8  # draws × losses, which is 4 GB

@@ -23,6 +23,7 @@ class Function(Score):
 
     function: Callable[[Any, Array], ArrayLike]
     smoothness = "unknown"
+    built_in = False
 
     @property
     def name(self) -> str:
@@ -76,6 +77,10 @@ class Clipped(Score):
     @property
     def smoothness(self) -> Smoothness:
         return "kinked" if self.loss.smoothness == "smooth" else self.loss.smoothness
+
+    @property
+    def built_in(self) -> bool:
+        return self.loss.built_in
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
         return jnp.clip(self.loss.of(forecast, y), self.low, self.high)

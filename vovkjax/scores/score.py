@@ -48,6 +48,11 @@ class Score(ABC):
         """How the loss varies with the forecast; "flat" is piecewise constant."""
         return "smooth"
 
+    @property
+    def built_in(self) -> bool:
+        """Whether the loss runs none of the user's code, so that equal scores stay equal."""
+        return True
+
     @abstractmethod
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
         """Apply the rule to anything that has the members of a Forecast."""

@@ -12,7 +12,7 @@ from jax.experimental import checkify
 
 from vovkjax.errors import DataError, ModelError
 from vovkjax.models.columns import refuse, refuse_nonfinite
-from vovkjax.models.sites import Run
+from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
 from vovkjax.target.programs import precision
 from vovkjax.target.target import Target
@@ -123,21 +123,26 @@ def check_nan(target: Target, suspects: np.ndarray, anchor: np.ndarray, common: 
     It cannot matter if the density has already vanished on the way there from ``anchor``. A NaN
     that is ``common`` under the prior is excused only by overflow.
     """
-    suspects = suspects[np.isfinite(suspects).all(axis=1)][:4]
-    steps = np.linspace(0, 1, 32)[:, None]
-    for suspect in suspects:
-        near, far = anchor, suspect
-        values = target.log_density(near + steps * (far - near))
-        top = values[0]
-        if not np.isnan(values[-1]):
-            continue
-        for _ in range(3):
-            first = max(int(np.isnan(values).argmax()), 1)
-            edge = values[first - 1]
-            near, far = near + steps[first - 1 : first + 1] * (far - near)
-            values = target.log_density(near + steps * (far - near))
-        if not top - edge > (_OVERFLOWING if common else _NEGLIGIBLE):
+    for suspect in suspects[np.isfinite(suspects).all(axis=1)][:4]:
+        if not _vanishes(target, anchor, suspect, _OVERFLOWING if common else _NEGLIGIBLE):
             raise undefined(target, suspect)
+
+
+def _vanishes(target: Target, near: np.ndarray, far: np.ndarray, fall: float) -> bool:
+    """Whether the log density falls by ``fall`` between ``near`` and the first NaN towards ``far``."""
+    steps, floor, refinements = np.linspace(0, 1, 32)[:, None], None, 0
+    for _ in range(40):
+        points = near + steps * (far - near)
+        values = target.value_and_grad(points)[0]
+        floor = values[0] - fall if floor is None else floor
+        first = max(int(np.isnan(values).argmax()), 1)
+        if not np.isnan(values).any() or values[first - 1] < floor:
+            return True
+        near, far = points[first - 1 : first + 1]
+        refinements += first > 1 or refinements > 0
+        if refinements == 4:
+            break
+    return False
 
 
 def undefined(target: Target, z: np.ndarray) -> ModelError:

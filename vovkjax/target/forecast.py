@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 
 from vovkjax.errors import ModelError
 from vovkjax.models.columns import refuse
-from vovkjax.models.sites import Run
+from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
 from vovkjax.target.checks import check_indices
 from vovkjax.target.programs import precision

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jax import Array
 
 from vovkjax.errors import ModelError
 from vovkjax.models.glm import GLM
 from vovkjax.models.model import Model, as_model
-from vovkjax.models.sites import Run, divert
+from vovkjax.models.run import Run
+from vovkjax.models.sites import divert, incur
 from vovkjax.target.checks import checked
+from vovkjax.target.losses import site_losses
 from vovkjax.target.start import starting_point
-from vovkjax.target.structure import site_losses
 from vovkjax.target.target import build, execute, site_values
 
 
@@ -57,7 +57,7 @@ def tempered(model: Model | Callable[..., Any], loss: Any, eta: float) -> Callab
             call = partial(described.fn, *args, **described.constants, **kwargs)
         result, outcomes = divert(call, described.factors)
         if outcomes:
-            numpyro.factor("tempered_loss", -_tempered_loss(outcomes, loss, eta))
+            incur("tempered_loss", _tempered_loss(outcomes, loss, eta))
         return result
 
     return tempered_model

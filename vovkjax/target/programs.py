@@ -1,8 +1,4 @@
-"""Traced programs: their identity, their compiled forms, and where they run.
-
-A cache keyed on the model object would go stale when a notebook global changes. So every public
-call traces the model once, and looks its compiled code up by what that trace contains.
-"""
+"""Traced programs: their identity, their compiled forms, and where they run."""
 
 from __future__ import annotations
 

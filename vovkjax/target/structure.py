@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +12,15 @@ import numpy as np
 import numpyro.distributions as dist
 
 from vovkjax.errors import ModelError
-from vovkjax.models.sites import MAX_DIM, Run
-from vovkjax.scores import Score, resolve, unwrap
+from vovkjax.models.run import Run
+from vovkjax.models.sites import MAX_DIM
+from vovkjax.scores import unwrap
 from vovkjax.target.flow import AFFINE, CONSTANT, EXPONENTIAL, SIGMOID, Flow, follow
-from vovkjax.target.programs import Program, precision
+from vovkjax.target.losses import by_row, outcome_scores, site_losses
+from vovkjax.target.programs import Program
 
-_KEPT = 32  # structures whose compiled code stays in memory
-_cache: OrderedDict[Hashable, Structure] = OrderedDict()
+ANY_POINT = jax.ShapeDtypeStruct((MAX_DIM,), np.float64)
+"""A flat vector that is long enough for a model whose size is not yet known."""
 
 # The log density is concave if this parameter has this form and the others are constant.
 _CONCAVE: dict[type, tuple[str, str]] = {
@@ -81,89 +82,26 @@ class Structure:
         ]
 
 
-def scores_by_site(loss: Any, sites: Collection[str]) -> dict[str, Score]:
-    """``loss`` is one loss for all observed sites, or a mapping with one for each."""
-    if not isinstance(loss, Mapping):
-        return dict.fromkeys(sites, resolve(loss))
-    if set(loss) != set(sites):
-        raise ModelError(
-            f"loss names the sites {sorted(loss)}, but the model observes {sorted(sites)}. "
-            "Give one loss for each observed site."
-        )
-    return {name: resolve(loss[name]) for name in sites}
-
-
-def site_losses(outcomes: Mapping[str, Any], loss: Any) -> dict[str, jax.Array]:
-    """Each outcome's losses, entry by entry."""
-    scores = scores_by_site(loss, [name for name, o in outcomes.items() if o.y is not None])
-    return {name: outcome.losses(scores.get(name)) for name, outcome in outcomes.items()}
-
-
-def by_row(losses: Mapping[str, Any], n: int | None, xp: Any = jax.numpy) -> Any:
-    """One loss per row where every site leads with the rows; otherwise all entries in a line."""
-    parts = [losses[name] for name in sorted(losses)]
-    if all(part.shape[:1] == (n,) for part in parts):
-        rows = [part.sum(tuple(range(1, part.ndim))) for part in parts]
-        return sum(rows[1:], rows[0])
-    return xp.concatenate([part.ravel() for part in parts])
-
-
-def survey(
-    execute: Callable[[jax.Array, Any], Run],
-    arrays: Mapping[str, np.ndarray],
-    loss: Any,
-    *,
-    n: int | None,
-    rows: Collection[str],
-    absent: Collection[str],
-) -> Structure:
-    """Trace the model, and return the structure of that trace, from the cache if it is there.
-
-    ``absent`` names the model's arguments that the data do not supply.
-    """
-    runs = []
-
-    def outline(z: jax.Array, arrays: Any) -> dict[str, Any]:
-        run = execute(z, arrays)
-        runs.append(run)
-        _require_sites(run, absent)
-        losses = site_losses(run.outcomes, loss)
-        sites = {**run.latents, **run.outcomes}
-        return {
-            "prior": (run.log_prior, run.log_base),
-            "terms": by_row(losses, n),
-            "parameters": {name: _parameters(site.distribution) for name, site in sites.items()},
-            "forecast": {
-                name: jax.tree.leaves(unwrap(o.distribution)[0]) for name, o in run.outcomes.items()
-            },
-            "rest": {
-                name: (o.y, o.scale, unwrap(o.distribution)[1]) for name, o in run.outcomes.items()
-            },
-            "support": {
-                name: jax.tree.leaves(unwrap(o.distribution)[0].support)
-                for name, o in run.outcomes.items()
-            },
-            "spread": {name: site.spread for name, site in run.latents.items()},
-            "values": {name: site.value for name, site in run.latents.items()},
-            "deterministic": run.deterministic,
-        }
-
-    with precision(np.float64):
-        program = Program(outline, jax.ShapeDtypeStruct((MAX_DIM,), np.float64), arrays)
-    run = runs[0]
-    scores = scores_by_site(loss, [name for name, o in run.outcomes.items() if o.y is not None])
-    kinds = [(name, type(unwrap(s.distribution)[0])) for name, s in run.latents.items()]
-    kinds += [(name, type(unwrap(s.distribution)[0])) for name, s in run.outcomes.items()]
-    labels = (
-        tuple(s.name for s in scores.values()),
-        tuple(o.incurred for o in run.outcomes.values()),
-    )
-    key = (program.fingerprint(), tuple(kinds), labels, n, tuple(rows))
-    structure = _cache.pop(key, None) or _analyse(program, run, scores, arrays, n, rows)
-    _cache[key] = structure
-    if len(_cache) > _KEPT:
-        _cache.popitem(last=False)
-    return structure
+def _outline(run: Run, loss: Any, n: int | None) -> dict[str, Any]:
+    losses = site_losses(run.outcomes, loss)
+    sites = {**run.latents, **run.outcomes}
+    return {
+        "terms": by_row(losses, n),
+        "parameters": {name: _parameters(site.distribution) for name, site in sites.items()},
+        "forecast": {
+            name: jax.tree.leaves(unwrap(o.distribution)[0]) for name, o in run.outcomes.items()
+        },
+        "rest": {
+            name: (o.y, o.scale, unwrap(o.distribution)[1]) for name, o in run.outcomes.items()
+        },
+        "support": {
+            name: jax.tree.leaves(unwrap(o.distribution)[0].support)
+            for name, o in run.outcomes.items()
+        },
+        "spread": {name: site.spread for name, site in run.latents.items()},
+        "values": {name: site.value for name, site in run.latents.items()},
+        "deterministic": run.deterministic,
+    }
 
 
 def _parameters(distribution: dist.Distribution) -> dict[str, Any]:
@@ -175,30 +113,23 @@ def _parameters(distribution: dist.Distribution) -> dict[str, Any]:
     return {p: getattr(base, p) for p in base.arg_constraints} if type(base) in _CONCAVE else {}
 
 
-def _require_sites(run: Run, absent: Collection[str]) -> None:
-    for name in absent:
-        if name in run.latents:
-            raise ModelError(
-                f"The data have no column {name!r}, so site {name!r} is not observed. Add it."
-            )
-    if not run.outcomes:
-        hint = f" The data leave out {', '.join(map(repr, absent))}." if absent else ""
-        raise ModelError(
-            f"The model has no observed site, so there is nothing to score.{hint} Pass the "
-            "outcome to numpyro.sample(..., obs=), or add losses with vj.incur."
-        )
-    if not any(site.coordinates.size for site in run.latents.values()):
-        raise ModelError("The model has no parameters: every numpyro.sample site is observed.")
-
-
-def _analyse(
-    program: Program,
-    run: Run,
-    scores: Mapping[str, Score],
+def analyse(
+    execute: Callable[[jax.Array, Any], Run],
     arrays: Mapping[str, np.ndarray],
+    loss: Any,
     n: int | None,
     rows: Collection[str],
 ) -> Structure:
+    """Trace the model with its losses, and follow the parameters and columns through it."""
+    runs = []
+
+    def outline(z: jax.Array, arrays: Any) -> dict[str, Any]:
+        runs.append(execute(z, arrays))
+        return _outline(runs[0], loss, n)
+
+    program = Program(outline, ANY_POINT, arrays)
+    run = runs[0]
+    scores = outcome_scores(run.outcomes, loss)
     inputs = [Flow(CONSTANT, frozenset({name}), frozenset({name})) for name in sorted(arrays)]
     indices: list[Flow] = []
     outputs = follow(program.jaxpr, [Flow(AFFINE), *inputs], indices)
@@ -245,6 +176,7 @@ def _analyse(
     )
     concave_loss = all(
         name in scores
+        and scores[name].built_in
         and constant(flow["rest"][name])
         and concave(name, o.distribution, scores[name].name)
         for name, o in run.outcomes.items()

@@ -17,8 +17,11 @@ from jax import Array
 from vovkjax import scores
 from vovkjax.models import sites
 from vovkjax.models.bound import Bound
+from vovkjax.models.run import Run
+from vovkjax.target.losses import by_row, scores_by_site, site_losses
 from vovkjax.target.programs import Program, in_blocks, precision
-from vovkjax.target.structure import Structure, by_row, scores_by_site, site_losses, survey
+from vovkjax.target.structure import Structure
+from vovkjax.target.survey import survey
 
 _BLOCK = 2**21  # the most losses that one compiled call holds at once
 _NEEDS_VALUES = (
@@ -28,7 +31,7 @@ _NEEDS_VALUES = (
     jax.errors.NonConcreteBooleanIndexError,
 )
 
-View = Callable[["Target", sites.Run], Any]
+View = Callable[["Target", Run], Any]
 """Picks, from one run of the model, the arrays that a program should return."""
 
 
@@ -115,7 +118,7 @@ class Target:
 
     def surrogate(self) -> Target:
         """The problem under a loss that pulls from any distance, to find starting points."""
-        if all(score.name == "log" for score in self.scores.values()):
+        if all(score == scores.log for score in self.scores.values()):
             return self
         return replace(self, loss=_unbounded_loss, eta=1.0, offsets=None)
 
@@ -251,7 +254,7 @@ def _traced(bound: Bound, baked: frozenset[str]) -> dict[str, np.ndarray]:
     return {k: v for k, v in {**bound.rows, **bound.constants}.items() if k not in baked}
 
 
-def execute(bound: Bound, baked: frozenset[str], arrays: Any, **start: Any) -> sites.Run:
+def execute(bound: Bound, baked: frozenset[str], arrays: Any, **start: Any) -> Run:
     """Run the model on traced ``arrays``; ``start`` says at which parameters."""
     fixed = {k: v for k, v in {**bound.rows, **bound.constants}.items() if k in baked}
     model = partial(bound.fn, **arrays, **fixed, **bound.static)
@@ -276,12 +279,12 @@ def _unbounded_loss(distribution: dist.Distribution, y: Array) -> Array:
     return score(distribution, y)
 
 
-def _density(target: Target, run: sites.Run) -> tuple[Array, Array, Array]:
+def _density(target: Target, run: Run) -> tuple[Array, Array, Array]:
     losses = by_row(site_losses(run.outcomes, target.loss), target.bound.n)
     return run.log_base, run.log_prior, losses.astype(target.dtype)
 
 
-def _entries(target: Target, run: sites.Run) -> dict[str, Any]:
+def _entries(target: Target, run: Run) -> dict[str, Any]:
     """Each site's losses and log prior, and each observed site's values, mask and validity."""
     observed = {}
     for name in target.structure.observed:
@@ -289,19 +292,19 @@ def _entries(target: Target, run: sites.Run) -> dict[str, Any]:
         base, mask = scores.unwrap(outcome.distribution)
         observed[name] = outcome.y, True if mask is None else mask, base.support(outcome.y)
     losses = site_losses(run.outcomes, target.loss)
-    return {"losses": losses, "observed": observed, "priors": run.log_priors | run.prior_factors}
+    return {"losses": losses, "observed": observed, "priors": run.log_priors}
 
 
-def site_values(target: Target, run: sites.Run) -> dict[str, Array]:
+def site_values(target: Target, run: Run) -> dict[str, Array]:
     kept = {name: run.deterministic[name] for name in target.structure.deterministic}
     return {name: site.value for name, site in run.latents.items()} | kept
 
 
-def _flat(target: Target, run: sites.Run) -> Array:
+def _flat(target: Target, run: Run) -> Array:
     return run.flat()
 
 
-def _centred(target: Target, run: sites.Run) -> Array:
+def _centred(target: Target, run: Run) -> Array:
     return run.flat(centred=True)
 
 
