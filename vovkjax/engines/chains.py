@@ -164,7 +164,9 @@ class Chains:
             moves["lp"] = moves.pop("log_density").astype(np.float64) + used.shift
             moves["energy"] = moves["energy"].astype(np.float64) - used.shift
             moves["step_size"] = np.full(u.shape[:2], self.kernel.step_size)
-            sample = diagnosed(self.exact, z, moves, Mixture.of([self.frame]), self.kernel.name, ess)
+            sample = diagnosed(
+                self.exact, z, moves, Mixture.of([self.frame]), self.kernel.name, ess
+            )
             length, shortfall = z.shape[1], sample.convergence.shortfall(ess)
             hopeless = length >= most or (length >= 500 and not length * shortfall < 3 * most)
             if not sample.failure or hopeless or self.target is not used:

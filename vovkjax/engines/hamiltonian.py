@@ -53,22 +53,26 @@ def transition(
     """Move from ``u``, whose log density is ``value``. The caller supplies the random numbers,
     which costs less to compile and to run than drawing them at each step."""
 
-    def flow(u: Array, p: Array, t: Array) -> tuple[Array, Array]:
+    def flow(t: Array) -> Callable[[Array, Array], tuple[Array, Array]]:
         if not rotate:
-            return u + t * p, p
-        return jnp.cos(t) * u + jnp.sin(t) * p, jnp.cos(t) * p - jnp.sin(t) * u
+            return lambda u, p: (u + t * p, p)
+        cos, sin = jnp.cos(t), jnp.sin(t)
+        return lambda u, p: (cos * u + sin * p, cos * p - sin * u)
 
     def integrate(state: IntegratorState, step: Array) -> IntegratorState:
+        whole = flow(step)
+
         def kick(_: Array, carry: Any) -> Any:
-            u, p, _, _ = carry
+            u, p, _ = carry
             gradient = jax.grad(log_density)(u)
             # Any force that depends on the position alone leaves the acceptance test exact.
             gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-            return *flow(u, p + step * (gradient + u if rotate else gradient), step), u, gradient
+            return *whole(u, p + step * (gradient + u if rotate else gradient)), gradient
 
-        start = (*flow(state.position, state.momentum, step / 2), *state.logdensity_grad)
-        u, p, site, gradient = jax.lax.fori_loop(0, kicks, kick, start)
-        u, p = flow(u, p, jnp.where(kicks > 0, -step, step) / 2)
+        start = (*flow(step / 2)(state.position, state.momentum), state.position)
+        u, p, gradient = jax.lax.fori_loop(0, kicks, kick, start)
+        site = flow(-step)(u, p)[0]
+        u, p = flow(jnp.where(kicks > 0, -step, step) / 2)(u, p)
         return IntegratorState(u, p, log_density(u), (site, gradient))
 
     def kinetic_energy(momentum: Array, position: Array | None = None) -> Array:

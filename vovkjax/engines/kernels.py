@@ -109,10 +109,16 @@ class Hmc:
         shrinkage = max(self.kicks, 0.75) / np.maximum(options, 0.75)
         rates = 2 * ndtr(ndtri(rate / 2) * shrinkage**2)
         # Rejections gather in the tails, whose ESS they cut by more than their share.
-        stay = np.minimum(1.6 * (1 - rates), 0.99)
+        stay = np.minimum((1.8 if self.kicks < 3 else 3) * (1 - rates), 0.99)
         costs = (options + self.overhead) * (1 + stay) / (1 - stay)
         best = np.where(rates > 0.7, costs, 1e9 - options).argmin()
-        longer = 1.6 if sluggishness > 0.3 and rate > 0.6 and self.kicks < _MOST_KICKS else 1.0
+        longer = (
+            1.6
+            if sluggishness > (0.2 if self.time == _QUARTER_TURN else 0.3)
+            and rate > 0.6
+            and self.kicks < _MOST_KICKS
+            else 1.0
+        )
         kicks = min(int(np.ceil(max(options[best], 2 * (longer > 1)) * longer)), _MOST_KICKS)
         good = rate > 0.6 and not diverged and longer == 1 and kicks >= 0.7 * self.kicks - 0.5
         return replace(self, kicks=kicks, time=self.time * longer), bool(good)

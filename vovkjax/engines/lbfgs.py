@@ -22,9 +22,7 @@ def ascend(
     if weights is None:
         weights = np.ones((len(u), target.structure.terms), target.dtype)
     program = target.compile(_ascend)
-    u, values, slopes = in_blocks(
-        lambda *block: program(frame, iterations, *block), target.width(16), u, weights
-    )
+    u, values, slopes = in_blocks(lambda *block: program(frame, iterations, *block), 8, u, weights)
     return u.astype(np.float64), values.astype(np.float64) + target.shift, slopes
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 U = TypeVar("U")
+_CORES = min(os.cpu_count() or 1, 8)
 
 # These parameters hold derivative rules. They are new closures at every trace.
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
@@ -97,24 +99,45 @@ def lanes() -> int:
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="vovkjax")
+    return ThreadPoolExecutor(_CORES, thread_name_prefix="vovkjax")
 
 
 def in_parallel(fn: Callable[[T], U], items: Iterable[T]) -> list[U]:
     """``[fn(item) for item in items]`` on threads. An interrupt drops what has not started."""
     items = list(items)
-    if len(items) == 1:
-        return [fn(items[0])]
-    return list(_pool(os.getpid()).map(fn, items))
+    results: list[Any] = [None] * len(items)
+    waiting = deque(range(len(items)))
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    i = waiting.popleft()
+                except IndexError:
+                    return
+                results[i] = fn(items[i])
+        finally:
+            waiting.clear()
+
+    # This thread works too: waking another takes as long as many of the items do.
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(min(len(items), _CORES) - 1)]
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return results
 
 
 def in_blocks(fn: Callable[..., Any], width: int, *batch: Any) -> Any:
     """Apply ``fn`` to arrays of any length, in blocks of one length so that it compiles once."""
     count = len(batch[0])
 
+    if count == width:
+        return fn(*batch)
+
     def block(start: int) -> Any:
         index = np.minimum(np.arange(start, start + width), count - 1)
-        return fn(*jax.tree.map(partial(np.take, indices=index, axis=0), batch))
+        return fn(*(array[index] for array in batch))
 
     blocks = in_parallel(block, range(0, count, width))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)
