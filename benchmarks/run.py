@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import arviz as az
 import numpy as np
+import numpyro  # noqa: F401  (loaded before any of its submodules, which ArviZ 1 makes necessary)
 import xarray as xr
 
 from benchmarks import samplers
@@ -44,7 +45,7 @@ def measure(run, seed):
 
 def tuned(prepare, warmups):
     """The peer at its best warm-up length, with enough draws to reach the ESS."""
-    draws = 5000 // samplers.CORES
+    draws = samplers.ESS // samplers.CORES
     runs = {warmup: prepare(warmup, draws) for warmup in warmups}
     if len(runs) == 1:
         return runs[warmups[0]]
@@ -55,7 +56,7 @@ def tuned(prepare, warmups):
 
 
 def disagreement(a, b):
-    """The largest difference in a mean or a log sd, in standard errors (allowing a kurtosis of 9)."""
+    """The largest gap in a mean or a log sd, in standard errors at a kurtosis of 9."""
     error = np.sqrt(1 / a.ess + 1 / b.ess)
     return (
         max(np.abs((a.mean - b.mean) / b.sd).max(), np.abs(np.log(a.sd / b.sd)).max() / 2**0.5)
@@ -71,9 +72,9 @@ def compare(name):
     own = list(runs)
     for run in runs.values():
         run(100)
-    warmups = (300,) if problem.large else (150, 300, 500, 1000)
+    warmups = (300,) if problem.large else (150, 300, 1000)
     runs["NumPyro"] = tuned(samplers.numpyro_nuts(problem), warmups)
-    runs["nutpie"] = tuned(samplers.nutpie_low_rank(problem), warmups[:2])
+    runs["nutpie"] = tuned(samplers.nutpie_low_rank(problem), warmups)
     results = {key: [] for key in runs}
     for seed in range(REPEATS):  # Interleaved, so that a noisy minute is shared.
         for key, run in runs.items():
@@ -81,7 +82,8 @@ def compare(name):
                 results[key].append(measure(run, seed))
     median = {key: sorted(v, key=lambda r: r.rate)[len(v) // 2] for key, v in results.items()}
     peer = max(median["NumPyro"].rate, median["nutpie"].rate)
-    worst = max(disagreement(median["vovkjax"], other) for other in median.values())
+    # A peer that has not converged has no posterior to compare.
+    worst = max(disagreement(median["vovkjax"], r) for r in median.values() if r.ess > 200)
     rates = ", ".join(f"{key} {result.rate:,.0f}" for key, result in median.items())
     ratios = " and ".join(f"{median[key].rate / peer:.1f}×" for key in own)
     print(

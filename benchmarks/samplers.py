@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
-from jax.flatten_util import ravel_pytree
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import initialize_model
 
@@ -32,14 +31,10 @@ def ours_by_formula(problem):
     return lambda seed: vj.fit(model, frame, seed=seed, **options).draws
 
 
-def _initialised(problem):
-    model = problem.peer_model or problem.model
-    return initialize_model(jax.random.key(0), model, model_kwargs=problem.data)
-
-
 def numpyro_nuts(problem):
-    """Dense NUTS in float32, with warm-up and sampling compiled as one program, a chain per core."""
-    info = _initialised(problem)
+    """Dense NUTS in float32, its whole run compiled as one program, with a chain per core."""
+    model = problem.peer_model or problem.model
+    info = initialize_model(jax.random.key(0), model, model_kwargs=problem.data)
 
     def compiled(warmup, draws):
         start, step = hmc(info.potential_fn, algo="NUTS")
@@ -67,34 +62,21 @@ def numpyro_nuts(problem):
 
 
 def nutpie_low_rank(problem):
-    """nutpie with low-rank adaptation on a compiled float64 JAX gradient, a chain per core."""
+    """nutpie with low-rank adaptation, on PyMC's float64 Numba gradient, with a chain per core."""
     import nutpie
-    from nutpie.compiled_pyfunc import from_pyfunc
+    import pymc
 
-    with jax.enable_x64(True):
-        info = _initialised(problem)
-        flat, unravel = ravel_pytree(info.param_info.z)
-        gradient = jax.jit(jax.value_and_grad(lambda z: -info.potential_fn(unravel(z))))
-        constrain = jax.jit(jax.vmap(jax.vmap(lambda z: info.postprocess_fn(unravel(z)))))
+    from benchmarks import pymc_models
 
-    def log_density(z, **_):
-        with jax.enable_x64(True):
-            value, slope = gradient(z)
-        return float(value), np.asarray(slope)
-
-    model = from_pyfunc(
-        len(flat),
-        lambda: log_density,
-        lambda *_: lambda z, **_: {"z": np.array(z)},
-        [np.dtype("float64")],
-        [flat.shape],
-        ["z"],
-    )
+    with pymc.Model() as model:
+        getattr(pymc_models, (problem.peer_model or problem.model).__name__)(**problem.data)
+    compiled = nutpie.compile_pymc_model(model)
+    names = [variable.name for variable in model.free_RVs + model.deterministics]
 
     def prepare(warmup, draws):
         def run(seed):
             trace = nutpie.sample(
-                model,
+                compiled,
                 draws=draws,
                 tune=warmup,
                 chains=CORES,
@@ -104,11 +86,8 @@ def nutpie_low_rank(problem):
                 save_warmup=False,
                 low_rank_modified_mass_matrix=True,
             )
-            with jax.enable_x64(True):
-                return jax.device_get(constrain(trace.posterior["z"].values))
+            return {name: trace.posterior[name].values for name in names}
 
-        with jax.enable_x64(True):
-            constrain(np.zeros((CORES, draws, len(flat))))
         return run
 
     return prepare

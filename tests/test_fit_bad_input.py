@@ -1,4 +1,4 @@
-"""Inputs that trip neighbouring tools: each gives the right answer or an error that names the cause."""
+"""Inputs that trip neighbouring tools. Each gets the right answer, or an error with its cause."""
 
 import jax.numpy as jnp
 import numpy as np

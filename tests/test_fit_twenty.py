@@ -1,4 +1,4 @@
-"""Each kind of difficulty with twenty parameters, against answers worked out apart from the package."""
+"""Each kind of difficulty with twenty parameters, against answers worked out independently."""
 
 import jax.numpy as jnp
 import numpy as np

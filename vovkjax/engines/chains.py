@@ -82,7 +82,7 @@ class Chains:
         self.values = np.concatenate(values).astype(np.float64) + target.shift
         self._examine(np.concatenate(suspects)[:32])
         joined = {name: np.concatenate(parts, axis=1) for name, parts in blocks.items()}
-        return Move(*(joined.get(name) for name in Move._fields))  # type: ignore[arg-type]
+        return Move(*(joined.get(name) for name in Move._fields))
 
     def _examine(self, suspects: np.ndarray) -> None:
         """Proposals with no finite density may show a faulty model, or float32 giving out."""
@@ -167,7 +167,7 @@ class Chains:
             sample = diagnosed(
                 self.exact, z, moves, Mixture.of([self.frame]), self.kernel.name, ess
             )
-            length, shortfall = z.shape[1], sample.convergence.shortfall(ess)
+            length, shortfall = length + steps, sample.convergence.shortfall(ess)
             hopeless = length >= most or (length >= 500 and not length * shortfall < 3 * most)
             if not sample.failure or hopeless or self.target is not used:
                 return replace(sample, dtype=used.dtype)

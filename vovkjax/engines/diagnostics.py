@@ -70,7 +70,7 @@ def _block(x: np.ndarray, normal: np.ndarray, length: int) -> np.ndarray:
     with np.errstate(all="ignore"):
         level = np.nan_to_num(x[:, :1], posinf=0, neginf=0)
         x = np.subtract(x, level, order="C", dtype=np.float64).clip(-1e300, 1e300)
-        series = np.empty((4, count, size), np.float32)
+        series: np.ndarray = np.empty((4, count, size), np.float32)
         order = _normal_scores(x, normal, out=series[0])
         ranks = [0, int(0.05 * (size - 1)), size // 2 - 1, size // 2, int(0.95 * (size - 1)), -1]
         least, low, left, right, high, most = x.ravel()[order[:, ranks].T][..., None]

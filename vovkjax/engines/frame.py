@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ class Frame(NamedTuple):
     mean: np.ndarray
     scale: np.ndarray
 
-    def colour(self, u: np.ndarray) -> np.ndarray:
+    def colour(self, u: Any) -> Any:
         return self.mean + u @ self.scale.T
 
     def whiten(self, z: np.ndarray) -> np.ndarray:

@@ -24,19 +24,20 @@ class Move(NamedTuple):
     """The state after a transition, and what was seen on the way.
 
     ``gradient`` is the log density's at ``site``, the place of the last kick. ``suspect`` is the
-    proposal where its log density was not finite, and NaN otherwise.
+    proposal where its log density was not finite, and NaN otherwise. The fields are JAX arrays
+    in compiled code, and NumPy arrays outside it.
     """
 
-    u: Array
-    log_density: Array
-    accepted: Array
-    acceptance_rate: Array
-    diverging: Array
-    energy: Array
-    n_steps: Array
-    site: Array
-    gradient: Array
-    suspect: Array
+    u: Any
+    log_density: Any
+    accepted: Any
+    acceptance_rate: Any
+    diverging: Any
+    energy: Any
+    n_steps: Any
+    site: Any
+    gradient: Any
+    suspect: Any
 
 
 def transition(
@@ -88,6 +89,7 @@ def transition(
     propose = hmc_proposal(integrate, kinetic_energy, step, 1, DIVERGENCE, sample_proposal=accept)
     state, info, _ = propose(log_uniform, IntegratorState(u, momentum, value, (u, u)))
     end = info.proposal
+    site, gradient = end.logdensity_grad
     finite = jnp.isfinite(end.logdensity)
     # Stepping into a region of zero density at an ordinary speed is no divergence.
     diverging = info.is_divergent & (finite | ~(kinetic_energy(end.momentum) < DIVERGENCE + u.size))
@@ -99,6 +101,7 @@ def transition(
         diverging,
         kinetic_energy(state.momentum) - state.logdensity,
         kicks,
-        *end.logdensity_grad,
+        site,
+        gradient,
         jnp.where(finite, jnp.nan, end.position),
     )

@@ -176,7 +176,7 @@ class Nuts:
         return keys, (sizes * rng.uniform(0.85, 1.15, (len(steps), chains))).astype(target.dtype)
 
     def tuned(self, moves: Move, sluggishness: float) -> tuple[Nuts, bool]:
-        rate = moves.acceptance_rate.mean()
+        rate = float(moves.acceptance_rate.mean())
         diverged = moves.diverging.mean() > 0.002
         factor = np.clip(np.sqrt(0.13 / max(1 - rate, 1e-3)), 0.3, 0.7 if diverged else 1.6)
         tuned = Nuts(self.step_size * float(factor), float(moves.n_steps.max(axis=0).mean()))

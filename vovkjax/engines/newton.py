@@ -43,10 +43,10 @@ def climb(target: Target, start: Frame, *, tolerance: float = 0.1, limit: int = 
     spacing = _FINE if target.smoothness <= {"smooth", "unknown"} else _COARSE
     fresh, previous, step, settled = False, 0.0, np.zeros_like(z), False
     for _ in range(limit):
-        distance = np.linalg.norm(np.nan_to_num(gradient) @ scale)
+        distance = float(np.linalg.norm(np.nan_to_num(gradient) @ scale))
         if not tolerance < distance < previous / 2:  # Otherwise the old Hessian still serves.
             scale, gradient, fresh = _rescale(target, z, gradient, scale, spacing)
-            distance = np.linalg.norm(gradient @ scale)
+            distance = float(np.linalg.norm(gradient @ scale))
             if target.structure.improper:
                 _refuse_flat(target, scale)
         stalled = distance <= tolerance

@@ -69,7 +69,7 @@ class Outcome(NamedTuple):
 
     distribution: Distribution
     y: Array | None
-    scale: ArrayLike
+    scale: Array | float
     incurred: bool
 
     def losses(self, score: Callable[[Distribution, Array], Array] | None) -> Array:
@@ -87,6 +87,10 @@ class Run:
     outcomes: dict[str, Outcome]
     deterministic: dict[str, Array]
     prior_factors: dict[str, Array]
+
+    @property
+    def sites(self) -> dict[str, Latent | Outcome]:
+        return {**self.latents, **self.outcomes}
 
     @cached_property
     def _log_probs(self) -> dict[str, Array]:

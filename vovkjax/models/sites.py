@@ -66,8 +66,15 @@ def run(
         elif _is_outcome(site, factors):
             found.outcomes[name] = _outcome(site)
         elif placed is not None:
-            how = name in decentred, name not in parameters.placed
-            found.latents[name] = Latent(_prior(site), site["value"], site["scale"], *placed, *how)
+            found.latents[name] = Latent(
+                _prior(site),
+                site["value"],
+                site["scale"],
+                placed.coordinates,
+                placed.log_det,
+                decentred=name in decentred,
+                scanned=name not in parameters.placed,
+            )
         elif site["is_observed"]:
             found.prior_factors[name] = jnp.sum(_scale(site) * site["fn"].log_prob(site["value"]))
     return found
@@ -199,7 +206,7 @@ def _prior(site: Site) -> Distribution:
     return fn
 
 
-def _scale(site: Site) -> ArrayLike:
+def _scale(site: Site) -> Array | float:
     return 1.0 if site["scale"] is None else site["scale"]
 
 

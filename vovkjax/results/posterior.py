@@ -62,7 +62,8 @@ class Posterior:
         self.eta = sample.target.eta
         self.diagnostics = Diagnostics(
             sample.sampler,
-            *sample.z.shape[:2],
+            chains=sample.z.shape[0],
+            draws_per_chain=sample.z.shape[1],
             r_hat=sample.convergence.worst_r_hat,
             ess_bulk=float(np.nanmin(sample.convergence.ess_bulk)),
             ess_tail=float(np.nanmin(sample.convergence.ess_tail)),
@@ -129,8 +130,9 @@ class Posterior:
         """
         if self._interaction:
             raise ModelError(
-                f"The model cannot predict new rows, because its rows interact: {self._interaction}."
-                " Compute lags and scalings in the data, or pass .draws to numpyro's Predictive."
+                f"The model cannot predict new rows, because {self._interaction}. Prediction needs "
+                "rows that do not interact: compute lags and scalings in the data, or pass .draws "
+                "to numpyro.infer.Predictive."
             )
         target = self._sample.target
         forecasts = Forecasts(target, self._sample.z.reshape(-1, target.dim), new, site)

@@ -54,7 +54,8 @@ def checked(target: Target) -> Target:
         if site not in target.structure.moving_support and bad.any():
             bad = bad.reshape(bad.shape + (1,) * (y.ndim - possible.ndim))
             why = f"The distribution of site {site!r} cannot produce it. Correct or mask the row."
-            refuse(_called(target, site), *np.broadcast_arrays(y, bad), why)
+            y, bad = np.broadcast_arrays(y, bad)
+            refuse(_called(target, site), y, bad, why)
     check_indices(target, z)
     return target
 
@@ -129,7 +130,7 @@ def check_nan(target: Target, suspects: np.ndarray, anchor: np.ndarray, common: 
 
 
 def _vanishes(target: Target, near: np.ndarray, far: np.ndarray, fall: float) -> bool:
-    """Whether the log density falls by ``fall`` between ``near`` and the first NaN towards ``far``."""
+    """Whether the log density falls by ``fall`` from ``near`` to the first NaN towards ``far``."""
     steps, floor, refinements = np.linspace(0, 1, 32)[:, None], None, 0
     for _ in range(40):
         points = near + steps * (far - near)
@@ -182,6 +183,7 @@ def _errors(target: Target, run: Run) -> dict[str, Array]:
     errors = {}
     for site, score in target.scores.items():
         outcome = run.outcomes[site]
+        assert outcome.y is not None
         if (error := score.error(outcome.distribution, outcome.y)) is not None:
             errors[site] = (outcome.scale * error).sum()
     return errors

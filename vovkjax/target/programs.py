@@ -42,7 +42,9 @@ class Program:
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._outputs.unflatten(jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments)))
+        return jax.tree.unflatten(
+            self._outputs, jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments))
+        )
 
     def compiled(self, key: Hashable, build: Callable[[], Callable[..., Any]]) -> Any:
         """``jax.jit(build())``, kept for as long as this program is."""

@@ -84,10 +84,9 @@ class Structure:
 
 def _outline(run: Run, loss: Any, n: int | None) -> dict[str, Any]:
     losses = site_losses(run.outcomes, loss)
-    sites = {**run.latents, **run.outcomes}
     return {
         "terms": by_row(losses, n),
-        "parameters": {name: _parameters(site.distribution) for name, site in sites.items()},
+        "parameters": {name: _parameters(site.distribution) for name, site in run.sites.items()},
         "forecast": {
             name: jax.tree.leaves(unwrap(o.distribution)[0]) for name, o in run.outcomes.items()
         },
@@ -133,7 +132,7 @@ def analyse(
     inputs = [Flow(CONSTANT, frozenset({name}), frozenset({name})) for name in sorted(arrays)]
     indices: list[Flow] = []
     outputs = follow(program.jaxpr, [Flow(AFFINE), *inputs], indices)
-    flow = jax.tree.structure(program.shapes).unflatten(outputs)
+    flow = jax.tree.unflatten(jax.tree.structure(program.shapes), outputs)
 
     def flows(tree: Any) -> list[Flow]:
         return jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Flow))
@@ -162,13 +161,15 @@ def analyse(
             "so the data could change nothing. Check that the parameters reach the forecast."
         )
     improper = tuple(name for name, site in run.latents.items() if site.improper)
-    if improper and len(scores) == len(run.outcomes):
-        if all(scores[name].saturates(o.distribution) for name, o in run.outcomes.items()):
-            raise ModelError(
-                f"Site {improper[0]!r} has an improper prior and the "
-                f"{next(iter(scores.values())).name} loss is bounded, so no posterior exists. "
-                "Give the site a proper prior."
-            )
+    if improper and all(
+        name in scores and scores[name].saturates(o.distribution)
+        for name, o in run.outcomes.items()
+    ):
+        raise ModelError(
+            f"Site {improper[0]!r} has an improper prior and the "
+            f"{next(iter(scores.values())).name} loss is bounded, so no posterior exists. "
+            "Give the site a proper prior."
+        )
     concave_prior = not run.prior_factors and all(
         flow["values"][name].form == AFFINE
         and (site.improper or concave(name, site.distribution, "log"))

@@ -29,9 +29,9 @@ _lock = threading.Lock()
 # Their densities depend on their arrays alone, so tracing those would take time and tell nothing.
 _STOCK = frozenset(
     getattr(dist, name)
-    for name in """BernoulliLogits BernoulliProbs Beta BinomialLogits BinomialProbs CategoricalLogits
-    CategoricalProbs Cauchy Delta Exponential Gamma GeometricLogits HalfCauchy HalfNormal Laplace
-    Logistic MultivariateNormal Normal Poisson StudentT""".split()
+    for name in """BernoulliLogits BernoulliProbs Beta BinomialLogits BinomialProbs Cauchy Delta
+    CategoricalLogits CategoricalProbs Exponential Gamma GeometricLogits HalfCauchy HalfNormal
+    Laplace Logistic MultivariateNormal Normal Poisson StudentT""".split()
 )
 
 
@@ -48,14 +48,14 @@ def survey(
 
     ``absent`` names the model's arguments that the data do not supply.
     """
-    facts: list[Hashable] = [n, tuple(rows)]
+    facts: list[Any] = [n, tuple(rows)]
 
     def sketch(z: jax.Array, arrays: Any) -> Any:
         run = execute(z, arrays)
         _require_sites(run, absent)
         scores = outcome_scores(run.outcomes, loss)
         values: list[Any] = [run.deterministic, run.prior_factors]
-        for name, site in [*run.latents.items(), *run.outcomes.items()]:
+        for name, site in run.sites.items():
             fn = site.distribution
             base, mask = unwrap(fn)
             facts.append((name, type(base), fn.batch_shape, fn.event_shape, base.event_shape))
