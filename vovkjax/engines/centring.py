@@ -1,50 +1,94 @@
-"""Choose, site by site, between centred and decentred coordinates for a hierarchy.
+"""Coordinates and a starting shape for a hierarchy, whose mode is far from its typical values.
 
-Where the data say little about a group's effect, the centred form is a funnel. Where they pin it
-down, the decentred form is a curved ridge.
+Where the data say little about a group's effect, the centred form is a funnel, with its mode in
+the neck. Where they pin it down, the decentred form is a curved ridge.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.optimize import minimize
 
-from vovkjax.engines.chains import Chains
-from vovkjax.engines.frame import Frame
-from vovkjax.engines.kernels import Hmc
+from vovkjax.engines.frame import Frame, refit
 from vovkjax.engines.progress import Progress
-from vovkjax.engines.search import first_mode
 from vovkjax.target.target import Target
 
-_PINNED = 1.5  # a median squared gradient, which is 0.45 under the prior alone
+_PINNED = 2.0  # a median squared gradient, which is 0.45 under the prior alone
+_DRAWS = 32
 
 
-def coordinates(
-    target: Target, rng: np.random.Generator, progress: Progress
-) -> Iterator[tuple[Target, Frame | None]]:
-    """The forms of the target to try, best first, each with a guess at its shape.
+def forms(
+    target: Target, modes: Sequence[Frame], rng: np.random.Generator, progress: Progress
+) -> Iterator[tuple[Target, list[Frame]]]:
+    """The forms of a decentred target to try, best first, each with a frame for every mode.
 
-    A short run in decentred coordinates decides. Their prior precision is 1, and the mean square
-    of a gradient is the posterior precision, so large gradients show the sites to centre.
+    A decentred coordinate has a prior precision of 1, and the mean square of its gradient is its
+    posterior precision. So large gradients show which sites to centre.
     """
-    if not target.decentred or "flat" in target.smoothness:
-        yield target, None
-        return
-    mode = first_mode(target, rng, tolerance=1.0)
-    chains = Chains(target, mode.frame, Hmc.start(target), rng, progress)
-    chains.warm_up(rounds=3)
-    gradients = target.split(target.value_and_grad(chains.z)[1])
+    progress.begin("choosing coordinates")
+    fits = [_mean_field(target, mode, rng) for mode in modes]
+    gradients = target.split(target.value_and_grad(fits[0].draw(rng, 4 * _DRAWS))[1])
     pinned = {
         name
         for name in target.decentred
         if np.quantile(np.median(gradients[name] ** 2, axis=0), 0.25) > _PINNED
     }
     if pinned:
-        old, new = target.split(chains.z), target.split(target.centred(chains.z))
-        parts = [(new if name in pinned else old)[name] for name in old]
-        z = np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
-        guess = Frame(np.median(z, axis=0), np.diag(z.std(axis=0) + 1e-6))
-        yield replace(target, decentred=target.decentred - pinned), guess
-    yield target, mode.frame
+        centred = replace(target, decentred=target.decentred - pinned)
+
+        def moved(fit: Frame) -> Frame:
+            z = fit.draw(rng, 4 * _DRAWS)
+            old, new = target.split(z), target.split(target.centred(z))
+            parts = [(new if name in pinned else old)[name].reshape(len(z), -1) for name in old]
+            z = np.concatenate(parts, axis=1)
+            guess = _shaped(centred, Frame(z.mean(axis=0), np.diag(z.std(axis=0))), rng)
+            return _mean_field(centred, guess, rng)
+
+        yield centred, [_shaped(centred, moved(fit), rng) for fit in fits]
+    yield target, [_shaped(target, fit, rng) for fit in fits]
+
+
+def _mean_field(target: Target, start: Frame, rng: np.random.Generator) -> Frame:
+    """The Gaussian with independent coordinates that maximises the evidence lower bound, estimated
+    from fixed draws. Unlike a mode, it weighs volume against height."""
+    dim = target.dim
+    noise = rng.standard_normal((_DRAWS // 2, dim))
+    noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(axis=0))
+    mean, sd = start.mean, 0.5 / np.linalg.norm(np.linalg.inv(start.scale), axis=0)
+
+    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+        offsets = sd * np.exp(x[dim:].clip(-50, 50)) * noise
+        values, gradients = target.value_and_grad(mean + start.scale @ x[:dim] + offsets)
+        with np.errstate(all="ignore"):
+            value = values.mean() + x[dim:].sum()
+            slope = [gradients.mean(axis=0) @ start.scale, (gradients * offsets).mean(axis=0) + 1]
+        if not np.isfinite(value) or not np.isfinite(slope).all():
+            return 1e30, np.zeros_like(x)
+        return -value, -np.concatenate(slope)
+
+    for _ in range(6):
+        options = {"maxiter": 60, "gtol": 0.05, "ftol": 0}
+        found = minimize(objective, np.zeros(2 * dim), jac=True, method="L-BFGS-B", options=options)
+        mean, sd = mean + start.scale @ found.x[:dim], sd * np.exp(found.x[dim:])
+        if np.abs(found.jac).max() <= 0.05:
+            break
+        start = _shaped(target, Frame(mean, np.diag(sd)), rng)
+    return Frame(mean, np.diag(sd))
+
+
+def _shaped(target: Target, frame: Frame, rng: np.random.Generator) -> Frame:
+    """The frame with the correlations that the gradients at its own draws reveal."""
+    for _ in range(4):
+        u = rng.standard_normal((4 * target.dim + _DRAWS, target.dim))
+        gradients = target.value_and_grad(frame.colour(u))[1] @ frame.scale
+        size = np.nan_to_num(np.abs(gradients).max(axis=1), nan=np.inf)
+        usable = size < 20 * np.median(size)
+        fitted, _ = refit(frame, u[usable], gradients[usable])
+        growth = np.linalg.norm(np.linalg.solve(frame.scale, fitted.scale), axis=0).max()
+        frame = Frame(frame.mean, fitted.scale)
+        if growth < 4:
+            break
+    return frame

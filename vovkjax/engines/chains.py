@@ -152,7 +152,9 @@ class Chains:
         kept = ("u", "log_density", *_STATISTICS)
         self.progress.begin(f"sampling by {self.kernel.name}")
         used, parts = self.target, [self.advance(48, kept)]
-        wanted = _length(parts[0].u, ess)
+        wanted = min(_length(parts[0].u, ess), max(500, 3 * ess / chains))
+        if parts[0].acceptance_rate.mean() < 0.05:
+            wanted = 0
         while True:
             length = sum(part.u.shape[1] for part in parts)
             steps = 2 * int(np.ceil(max(min(wanted, most) - length, 8) / 2))
@@ -168,7 +170,8 @@ class Chains:
                 self.exact, z, moves, Mixture.of([self.frame]), self.kernel.name, ess
             )
             length, shortfall = length + steps, sample.convergence.shortfall(ess)
-            hopeless = length >= most or (length >= 500 and not length * shortfall < 3 * most)
+            late = length >= 500 or shortfall == np.inf
+            hopeless = length >= most or (late and not length * shortfall < 3 * most)
             if not sample.failure or hopeless or self.target is not used:
                 return replace(sample, dtype=used.dtype)
             wanted = length * min(1.2 * shortfall, 4)

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vovkjax.engines.centring import coordinates
+from vovkjax.engines.centring import forms
 from vovkjax.engines.chains import Chains
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.kernels import Hmc, Nuts
-from vovkjax.engines.newton import Mode
 from vovkjax.engines.plateaus import mass_is_missed
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.sample import Sample
-from vovkjax.engines.search import find_modes
+from vovkjax.engines.search import Modes, find_modes
 from vovkjax.engines.smc_runs import sample_smc
 from vovkjax.errors import ConvergenceError
 from vovkjax.target.checks import check_quadrature
 from vovkjax.target.target import Target
 
-_OTHER_MODE = 0.003  # Laplace's masses are rough, so 1% would be too lax
+_OTHER_MODES = 0.003  # Laplace's masses are rough, so 1% would be too lax
 _SMC_FIRST = 30  # up to this many parameters, SMC is a better second try than NUTS
+_SMC_AT_MOST = 300  # and beyond this many, it is no rescue for chains that failed
 
 
 def draw(
@@ -31,15 +31,12 @@ def draw(
     """A sample that has passed every check. Raises ConvergenceError if there is none."""
     notes: list[str] = []
     last: dict[str, np.ndarray] = {}
-    for form, start in coordinates(target, rng, progress):
-        if form.decentred:
-            notes.append(f"decentred {', '.join(sorted(form.decentred))}")
-        for sample in _Choice(form, start, ess, rng, progress, notes).attempts(sampler):
-            if not sample.failure:
-                check_quadrature(sample.target, sample.z[:, -1])
-                return replace(sample, notes=tuple(notes))
-            notes.append(f"{sample.sampler} failed: {sample.failure}")
-            last = sample.draws
+    for sample in _attempts(target, sampler, ess, rng, progress, notes):
+        if not sample.failure:
+            check_quadrature(sample.target, sample.z[:, -1])
+            return replace(sample, notes=tuple(notes))
+        notes.append(f"{sample.sampler} failed: {sample.failure}")
+        last = sample.draws
     remedy = (
         "Tighter priors, a smaller eta, or parameters that the data can tell apart may help."
         if sampler in ("auto", "smc")
@@ -48,28 +45,55 @@ def draw(
     raise ConvergenceError(f"No converged sample: {'; '.join(notes)}. {remedy}", last)
 
 
+def _attempts(
+    target: Target,
+    sampler: str,
+    ess: float,
+    rng: np.random.Generator,
+    progress: Progress,
+    notes: list[str],
+) -> Iterator[Sample]:
+    """Samples, each made only if the last one failed. What is found is appended to ``notes``."""
+    if "flat" in target.smoothness and sampler in ("auto", "smc"):
+        notes.append("the loss is piecewise constant")
+        yield sample_smc(target, [], ess, rng, progress, scout=True)
+        return
+    modes = find_modes(target, rng, progress)
+    if target.structure.concave:
+        notes.append("the posterior is log-concave, so it has one mode")
+    elif not modes.complete:
+        notes.append("there are too many modes to list")
+    elif modes.others > _OTHER_MODES:
+        notes.append(f"{len(modes.found)} modes found")
+    else:
+        notes.append("no other mode found")
+    frames = [mode.frame for mode in modes.found]
+    if not target.decentred:
+        yield from _Ladder(target, frames, modes, ess, rng, progress).climb(sampler)
+        return
+    for form, shapes in forms(target, frames, rng, progress):
+        if form.decentred:
+            notes.append(f"decentred {', '.join(sorted(form.decentred))}")
+        yield from _Ladder(form, shapes, modes, ess, rng, progress).climb(sampler)
+
+
 @dataclass
-class _Choice:
-    """The attempts on one form of a target. What they find is appended to ``notes``."""
+class _Ladder:
+    """The samplers to try on one form of a target, given a frame for each mode."""
 
     target: Target
-    start: Frame | None
+    frames: list[Frame]
+    modes: Modes
     ess: float
     rng: np.random.Generator
     progress: Progress
-    notes: list[str]
-    modes: list[Mode] = field(default_factory=list)
-    several: bool = False  # whether a second mode carries mass
     beyond: bool = False  # whether mass was seen away from the chains
 
-    def attempts(self, sampler: str) -> Iterator[Sample]:
-        """Samples, each made only if the last one failed."""
-        flat = "flat" in self.target.smoothness
-        if flat and sampler in ("auto", "smc"):
-            self.notes.append("the loss is piecewise constant")
-            yield self._smc(scout=True)
-            return
-        self._search()
+    @property
+    def several(self) -> bool:
+        return self.modes.others > _OTHER_MODES or not self.modes.complete
+
+    def climb(self, sampler: str) -> Iterator[Sample]:
         if sampler == "smc" or (sampler == "auto" and self.several):
             yield self._smc(scout=self._mass_beyond_modes())
         elif sampler != "auto":
@@ -79,51 +103,37 @@ class _Choice:
             nuts_first = self.target.dim > _SMC_FIRST and not self.beyond
             if nuts_first:
                 yield self._chains(Nuts)
-            yield self._smc(scout=not self.target.structure.concave)
+            if self.target.dim <= _SMC_AT_MOST:
+                yield self._smc(scout=not self.target.structure.concave)
             if not nuts_first and not self.beyond:
                 yield self._chains(Nuts)
 
-    def _search(self) -> None:
-        self.modes = find_modes(self.target, self.rng, self.progress, self.start)
-        shares = np.exp([mode.log_mass - self.modes[0].log_mass for mode in self.modes])
-        self.several = shares[1:].sum() > _OTHER_MODE
-        if self.target.structure.concave:
-            self.notes.append("the posterior is log-concave, so it has one mode")
-        elif self.several:
-            self.notes.append(f"{len(self.modes)} modes found")
-        else:
-            self.notes.append("no other mode found")
-
     def _chains(self, kind: type[Hmc] | type[Nuts]) -> Sample:
-        kernel = kind.start(self.target)
-        chains = Chains(self.target, self.modes[0].frame, kernel, self.rng, self.progress, self.ess)
-        return self._vetted(chains.sample(self.ess))
-
-    def _vetted(self, sample: Sample) -> Sample:
         """Chains that agree with each other can still all have missed the same mass."""
-        if self.target.structure.concave:
-            return sample
-        frame = sample.shape.frames[0]
-        z, values = sample.z.reshape(-1, self.target.dim), sample.statistics["lp"].ravel()
-        log_mass = values.mean() + self.target.dim / 2 + frame.log_volume
-        missed = mass_is_missed(sample.target, self.rng, [frame], z, values, log_mass)
+        kernel = kind.start(self.target)
+        chains = Chains(self.target, self.frames[0], kernel, self.rng, self.progress, self.ess)
+        sample = chains.sample(self.ess)
         if self.several:
             return replace(sample, failure="chains cannot be trusted to weigh several modes")
-        if missed:
-            self.beyond = True
-            return replace(sample, failure="there is mass far from the chains")
+        if not self.target.structure.concave:
+            z, values = sample.z.reshape(-1, self.target.dim), sample.statistics["lp"].ravel()
+            log_mass = values.mean() + self.target.dim / 2 + chains.frame.log_volume
+            if mass_is_missed(self.target, self.rng, [chains.frame], z, values, log_mass):
+                self.beyond = True
+                return replace(sample, failure="there is mass far from the chains")
         return sample
 
     def _mass_beyond_modes(self) -> bool:
-        if self.target.structure.concave:
-            return False
-        best = self.modes[0]
-        frames = [Frame(mode.frame.mean, 1.5 * mode.frame.scale) for mode in self.modes]
+        structure = self.target.structure
+        if structure.concave or structure.hierarchical:
+            return not structure.concave
+        best = self.modes.found[0]
+        frames = [Frame(frame.mean, 1.5 * frame.scale) for frame in self.frames]
         u = self.rng.standard_normal((256, self.target.dim))
         values = best.log_density - (u * u).sum(axis=1) / 2
         z = best.frame.colour(u)
         return mass_is_missed(self.target, self.rng, frames, z, values, best.log_mass)
 
     def _smc(self, *, scout: bool) -> Sample:
-        frames = [mode.frame for mode in self.modes]
+        frames = self.frames if self.modes.complete else None
         return sample_smc(self.target, frames, self.ess, self.rng, self.progress, scout=scout)

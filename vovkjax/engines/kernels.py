@@ -58,7 +58,7 @@ class Hmc:
     def start(cls, target: Target) -> Hmc:
         nanoseconds = 300 + target.structure.terms * (1.5 + 0.06 * target.dim)
         # Independence proposals stick now and then, so they pay only where gradients are dear.
-        fewest = 0 if nanoseconds > 50_000 else 1
+        fewest = 0 if nanoseconds > 50_000 and target.dim <= 200 else 1
         return cls(fewest, 0.8 + (300 + 80 * target.dim) / nanoseconds, fewest)
 
     def chains(self, target: Target, ess: float) -> int:

@@ -6,6 +6,7 @@ This is a search and no proof: it can say only that it found nothing else.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,26 +20,37 @@ from vovkjax.target.start import starting_point
 from vovkjax.target.target import Target
 
 MOST_MODES = 32
+_MOST_ROUNDS = 16
 _SEARCH_ROWS = 2000
 _IRRELEVANT = 12.0  # a mode this far below the best in log mass is dropped
 
 
-def find_modes(
-    target: Target, rng: np.random.Generator, progress: Progress, start: Frame | None = None
-) -> list[Mode]:
-    """The modes that carry mass, heaviest first. ``start`` is a guess at one of them."""
+class Modes(NamedTuple):
+    """The modes that carry mass, heaviest first. They are ``complete`` unless the search was still
+    finding more when it stopped."""
+
+    found: list[Mode]
+    complete: bool = True
+
+    @property
+    def others(self) -> float:
+        """The mass of the other modes, as a multiple of the first one's."""
+        return sum(np.exp(mode.log_mass - self.found[0].log_mass) for mode in self.found[1:])
+
+
+def find_modes(target: Target, rng: np.random.Generator, progress: Progress) -> Modes:
     progress.begin("finding modes")
     small = _thinned(target, rng)
     if target.structure.concave:
-        modes = [first_mode(small, rng, start)]
+        modes = Modes([_first_mode(small, rng)])
     else:
-        modes = _Search(small, rng, progress, start, exact=small is target).run()
+        modes = _Search(small, rng, progress, exact=small is target).run()
     if small is target:
         return modes
     found: list[Mode] = []
-    for mode in modes:
+    for mode in modes.found:
         _add(target, found, climb(target, mode.frame))
-    return _ranked(found)
+    return Modes(_ranked(found), modes.complete)
 
 
 def _thinned(target: Target, rng: np.random.Generator) -> Target:
@@ -54,11 +66,8 @@ def _thinned(target: Target, rng: np.random.Generator) -> Target:
     return replace(small, eta=target.eta * n / size) if same else target
 
 
-def first_mode(
-    target: Target, rng: np.random.Generator, start: Frame | None = None, tolerance: float = 0.1
-) -> Mode:
-    """The mode that is reached from ``start``, or from near the origin."""
-    frame = start or Frame(starting_point(target, rng), np.eye(target.dim))
+def _first_mode(target: Target, rng: np.random.Generator, tolerance: float = 0.1) -> Mode:
+    frame = Frame(starting_point(target, rng), np.eye(target.dim))
     if target.dim > 200:  # Far from the mode, a Newton step is not worth its d gradients.
         u = ascend(target, frame, np.zeros((1, target.dim)), 200)[0][0]
         frame = frame._replace(mean=frame.colour(u))
@@ -73,36 +82,36 @@ class _Search:
         target: Target,
         rng: np.random.Generator,
         progress: Progress,
-        start: Frame | None,
         *,
         exact: bool,
     ) -> None:
         self.target, self.rng, self.progress = target, rng, progress
-        # The losses of a subset are a noisy guide to which mode is the best on all the rows.
-        self.margin = _IRRELEVANT if exact else np.inf
         self.modes: list[Mode] = []
         self.climbs = 0
         surrogate = target.surrogate()
         if surrogate is target:
-            self.modes.append(rough := first_mode(target, rng, start))
+            self.modes.append(rough := _first_mode(target, rng))
         else:
             try:
-                rough = first_mode(surrogate, rng, start, tolerance=1.0)
+                rough = _first_mode(surrogate, rng, tolerance=1.0)
             except ValueError:  # Log loss is undefined or infinite here, so go without it.
-                surrogate, rough = target, first_mode(target, rng, start)
-        self.frame = rough.frame
+                surrogate, rough = target, _first_mode(target, rng)
+        self.frame, self.margin = rough.frame, _IRRELEVANT
+        if not exact:  # A subset tells which mode is best only to within its sampling error.
+            losses = np.nan_to_num(target.losses(rough.frame.mean), posinf=0, neginf=0)
+            self.margin += 6 * target.eta * losses.std() * np.sqrt(len(losses))
         heavy = target.structure.terms * target.dim > 10_000
         self.quick = fastest_precision(target, self.frame.draw(rng, 32)) if heavy else target
         self.surrogate = (
             self.quick if surrogate is target else replace(surrogate, dtype=self.quick.dtype)
         )
 
-    def run(self) -> list[Mode]:
+    def run(self) -> Modes:
         target, rng = self.target, self.rng
         count = 16 if target.dim <= 6 or target.dim > 200 else 32
         bounded = self.surrogate is not self.quick
-        for attempt in range(8):
-            known = len(self._heavy())
+        mass, quiet = -np.inf, 0
+        for attempt in range(_MOST_ROUNDS):
             subsets = [starts.by_chance(target, rng, count // 2)]
             subsets.append(starts.by_position(target, rng, count // 2))
             scattered = [
@@ -111,17 +120,24 @@ class _Search:
             ]
             self._explore(np.concatenate([*scattered, self._fits(np.concatenate(subsets))]))
             if not self.modes:
-                self.modes.append(first_mode(target, rng))
+                self.modes.append(_first_mode(target, rng))
             if bounded:
                 for mode in _ranked(self.modes)[: 1 if attempt == 0 else 3]:
                     losses = target.losses(mode.frame.mean)
                     self._explore(self._fits(starts.by_fit(target, rng, 16, losses)))
-            if len(self._heavy()) <= max(known, 1):
+            # The more modes there are, the likelier it is that a round misses one.
+            masses = np.array([mode.log_mass for mode in self._heavy()])
+            total = np.logaddexp.reduce(masses)
+            grew = total > mass + 0.003 and len(masses) > 1
+            mass, quiet = total, 0 if grew else quiet + 1
+            complete = quiet >= 1 + np.sum(masses > total - 5) // 4
+            crowded = np.exp(masses[MOST_MODES:] - total).sum() > 0.003
+            if complete or crowded:
                 break
-        return _ranked(self.modes, self.margin)[: MOST_MODES if self.margin < np.inf else 4]
+        return Modes(_ranked(self.modes, self.margin)[:MOST_MODES], complete and not crowded)
 
     def _heavy(self) -> list[Mode]:
-        return _ranked(self.modes) if self.modes else []
+        return _ranked(self.modes, self.margin) if self.modes else []
 
     def _fits(self, weights: np.ndarray) -> np.ndarray:
         origin = np.zeros((len(weights), self.target.dim))
@@ -142,8 +158,8 @@ class _Search:
                 u, values = u[open_], values[open_]
             if not len(u):
                 return
-        z = self.frame.colour(u)
-        while len(z) and self.climbs < min(4 + 3 * len(self._heavy()), 3 * MOST_MODES):
+        z, spare = self.frame.colour(u), 8 if self.target.dim <= 200 else 2
+        while len(z) and self.climbs < spare + 3 * (len(self._heavy()) - 1):
             self._finish(z[0])
             rest = ~self._explained(z, values) & (self.frame._replace(mean=z[0]).radius(z) > 0.3)
             z, values = z[rest], values[rest]
@@ -183,12 +199,20 @@ def _add(target: Target, modes: list[Mode], new: Mode) -> None:
     for i, old in enumerate(modes):
         a, b = old.frame.mean, new.frame.mean
         distance = max(old.frame.radius(b), new.frame.radius(a))
-        if distance < _reach(target.dim) or not (new.settled and old.settled):
-            path = target.value_and_grad(a + np.linspace(0, 1, 8)[:, None] * (b - a))[0]
-            if distance < 1 or path.min() > min(old.log_density, new.log_density) - 0.5:
-                modes[i] = new if new.log_density > old.log_density else old
-                return
+        doubtful = target.decentred or not (new.settled and old.settled)
+        close = doubtful or distance < _reach(target.dim)
+        if distance < 1 or (close and not _valley(target, np.stack([a, b]))):
+            modes[i] = new if new.log_density > old.log_density else old
+            return
     modes.append(new)
+
+
+def _valley(target: Target, ends: np.ndarray) -> bool:
+    """Whether the density dips between two points. A decentred ridge is straight when centred."""
+    if target.decentred:
+        target, ends = target.without_decentring(), target.centred(ends)
+    path = target.value_and_grad(np.linspace(*ends, 8))[0]
+    return not path.min() > min(path[0], path[-1]) - 0.5
 
 
 def _ranked(modes: list[Mode], margin: float = _IRRELEVANT) -> list[Mode]:

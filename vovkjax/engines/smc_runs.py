@@ -26,7 +26,7 @@ _ATTEMPTS = 4
 
 def sample_smc(
     target: Target,
-    frames: Sequence[Frame],
+    frames: Sequence[Frame] | None,
     ess: float,
     rng: np.random.Generator,
     progress: Progress,
@@ -36,6 +36,8 @@ def sample_smc(
     """Anneal from a mixture of the prior and t's at ``frames``, trying harder until the runs agree.
 
     ``scout`` first anneals from the prior alone, to find mass that is not near any mode.
+    ``frames=None`` says that the modes are too many to list. A part of them would take all the
+    weight, so every run then starts from the prior alone.
     """
     try:
         return _attempts(target, frames, ess, rng, progress, scout)
@@ -48,7 +50,7 @@ def sample_smc(
 
 def _attempts(
     target: Target,
-    frames: Sequence[Frame],
+    frames: Sequence[Frame] | None,
     ess: float,
     rng: np.random.Generator,
     progress: Progress,
@@ -56,17 +58,22 @@ def _attempts(
 ) -> Sample:
     dim = target.dim
     parts = 3 if dim <= 50 else 1
+    from_prior, frames = frames is None, frames or []
     most = len(frames) + _SCOUTS * parts
     annealer = Annealer(target, rng, progress, -(-most // 8) * 8 if dim <= 50 else most)
     pilot = 1024 * int(np.clip(dim // 10 + 1, 2, 4))
     size, effort = 256 * int(np.ceil(max(2, 1.5 * ess / _RUNS / 256))), 1
-    can_scout = not (target.structure.improper and frames)
+    can_scout = not from_prior and not (target.structure.improper and frames)
+    size *= 4 if from_prior else 1
     found: list[Frame] = []
     for attempt in range(_ATTEMPTS):
         if can_scout and (scout or attempt):
             found, can_scout = _scout(annealer, parts, pilot // 3), False
-        start = Mixture.of([*frames, *found]).split(rng, min(annealer.components, parts + 1))
-        reference = Reference(0.1 if found or target.structure.concave else 0.3, start)
+        if from_prior:
+            reference = _prior(annealer, annealer.components)
+        else:
+            start = Mixture.of([*frames, *found]).split(rng, min(annealer.components, parts + 1))
+            reference = Reference(0.1 if found or target.structure.concave else 0.3, start)
         progress.begin("tuning smc", 1)
         plan = annealer.anneal(reference, 1, pilot).stages
         plan = [stage._replace(sweeps=effort * stage.sweeps) for stage in plan]
@@ -86,15 +93,19 @@ def _attempts(
     return sample
 
 
+def _prior(annealer: Annealer, parts: int) -> Reference:
+    """The prior alone. Its mixture has no share, and only seeds the first proposal."""
+    z = annealer.target.prior_draws(annealer.rng, 1024)
+    wide = Mixture.of([around(z[np.isfinite(z).all(axis=1)])])
+    return Reference(1.0, wide.split(annealer.rng, parts))
+
+
 def _scout(annealer: Annealer, parts: int, size: int) -> list[Frame]:
     """Fits to the end points of quick runs from the prior. They need only be near the mass."""
-    rng, size = annealer.rng, 512 * -(-size // 512)
     quick = replace(annealer, most_sweeps=6, most_kicks=6)
-    prior = annealer.target.prior_draws(rng, 1024)
-    wide = Mixture.of([around(prior[np.isfinite(prior).all(axis=1)])])
     frames = []
     for _ in range(_SCOUTS):
         annealer.progress.begin("annealing from the prior", 1)
-        run = quick.anneal(Reference(1.0, wide.split(rng, parts)), 1, size)
+        run = quick.anneal(_prior(annealer, parts), 1, 512 * -(-size // 512))
         frames += run.stages[-1].proposal.fitted(run.z[0]).frames
     return frames

@@ -6,6 +6,7 @@ The answers are conservative: what is not recognised counts as nonlinear in all 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -20,6 +21,9 @@ _RESHAPING = frozenset(
 _ADDITIVE = frozenset("add add_any cumsum neg reduce_sum sub".split())
 _LOOKUPS = frozenset({"gather", "dynamic_slice"})
 _CALLS = frozenset("closed_call custom_jvp_call custom_vjp_call jit pjit".split())
+_FACTORISATIONS = frozenset(
+    "cholesky eig eigh geqrf lu qr schur svd triangular_solve tridiagonal_solve".split()
+)
 _LINKS = {"exp": EXPONENTIAL, "logistic": SIGMOID}
 
 
@@ -34,8 +38,16 @@ class Flow(NamedTuple):
     verbatim: frozenset[str] = frozenset()
 
 
-def follow(closed: Any, inputs: Sequence[Flow], indices: list[Flow]) -> list[Flow]:
-    """The flow of each output. The flow of each array index is appended to ``indices``."""
+@dataclass
+class Findings:
+    """The flow of each array index, and whether matrices are factorised in batches."""
+
+    indices: list[Flow] = field(default_factory=list)
+    factorises: bool = False
+
+
+def follow(closed: Any, inputs: Sequence[Flow], found: Findings) -> list[Flow]:
+    """The flow of each output. What else is met on the way is added to ``found``."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -46,7 +58,7 @@ def follow(closed: Any, inputs: Sequence[Flow], indices: list[Flow]) -> list[Flo
         name, arguments = eqn.primitive.name, read(eqn.invars)
         inner = list(jaxprs_in_params(eqn.params))
         if name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(arguments):
-            results = follow(inner[0], arguments, indices)
+            results = follow(inner[0], arguments, found)
         else:
             columns = frozenset().union(*(a.columns for a in arguments))
             passed = arguments if name in _RESHAPING else []
@@ -56,9 +68,12 @@ def follow(closed: Any, inputs: Sequence[Flow], indices: list[Flow]) -> list[Flo
                 form = NONLINEAR  # rounding
             result = Flow(form, columns, verbatim)
             if name in _LOOKUPS:
-                indices.extend(arguments[1:])
+                found.indices.extend(arguments[1:])
+            if name in _FACTORISATIONS:
+                batched = arguments[0].form != CONSTANT or eqn.invars[0].aval.ndim > 2
+                found.factorises |= batched
             for body in inner:
-                follow(body, [Flow(NONLINEAR, columns)] * len(body.invars), indices)
+                follow(body, [Flow(NONLINEAR, columns)] * len(body.invars), found)
             results = [result] * len(eqn.outvars)
         known.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)

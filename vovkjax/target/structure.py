@@ -15,7 +15,7 @@ from vovkjax.errors import ModelError
 from vovkjax.models.run import Run
 from vovkjax.models.sites import MAX_DIM
 from vovkjax.scores import unwrap
-from vovkjax.target.flow import AFFINE, CONSTANT, EXPONENTIAL, SIGMOID, Flow, follow
+from vovkjax.target.flow import AFFINE, CONSTANT, EXPONENTIAL, SIGMOID, Findings, Flow, follow
 from vovkjax.target.losses import by_row, outcome_scores, site_losses
 from vovkjax.target.programs import Program
 
@@ -52,6 +52,7 @@ class Structure:
         needs: observed or deterministic site -> the columns that its forecast is computed from.
         indexes: the columns from which array indices are computed.
         verbatim_indexes: those of them that are used as indices just as they are.
+        factorises: whether the model factorises a matrix at each point.
         programs: the traced programs, by name.
     """
 
@@ -68,6 +69,7 @@ class Structure:
     needs: dict[str, frozenset[str]]
     indexes: frozenset[str]
     verbatim_indexes: frozenset[str]
+    factorises: bool
     programs: dict[Hashable, Program] = field(default_factory=dict)
 
     @property
@@ -85,6 +87,7 @@ class Structure:
 def _outline(run: Run, loss: Any, n: int | None) -> dict[str, Any]:
     losses = site_losses(run.outcomes, loss)
     return {
+        "prior": run.log_prior,
         "terms": by_row(losses, n),
         "parameters": {name: _parameters(site.distribution) for name, site in run.sites.items()},
         "forecast": {
@@ -130,8 +133,8 @@ def analyse(
     run = runs[0]
     scores = outcome_scores(run.outcomes, loss)
     inputs = [Flow(CONSTANT, frozenset({name}), frozenset({name})) for name in sorted(arrays)]
-    indices: list[Flow] = []
-    outputs = follow(program.jaxpr, [Flow(AFFINE), *inputs], indices)
+    found = Findings()
+    outputs = follow(program.jaxpr, [Flow(AFFINE), *inputs], found)
     flow = jax.tree.unflatten(jax.tree.structure(program.shapes), outputs)
 
     def flows(tree: Any) -> list[Flow]:
@@ -209,6 +212,7 @@ def analyse(
             **{name: columns(flow["forecast"][name]) for name in scores},
             **{name: columns(flow["deterministic"][name]) for name in run.deterministic},
         },
-        indexes=columns(indices),
-        verbatim_indexes=frozenset(rows) & frozenset().union(*(f.verbatim for f in indices)),
+        indexes=columns(found.indices),
+        factorises=found.factorises,
+        verbatim_indexes=frozenset(rows) & frozenset().union(*(f.verbatim for f in found.indices)),
     )

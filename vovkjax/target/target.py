@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ from vovkjax.target.structure import Structure
 from vovkjax.target.survey import survey
 
 _BLOCK = 2**21  # the most losses that one compiled call holds at once
+# Batched LAPACK calls wait on XLA's thread pool from inside it, so two at once can deadlock.
+_FACTORISING = threading.Lock()
 _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -169,7 +173,8 @@ class Target:
             inexact = isinstance(leaf, float) or getattr(leaf, "dtype", None) == np.float64
             return np.asarray(leaf, self.dtype) if inexact and not isinstance(leaf, Array) else leaf
 
-        with precision(self.dtype), np.errstate(over="ignore"):
+        turn = _FACTORISING if self.structure.factorises else nullcontext()
+        with turn, precision(self.dtype), np.errstate(over="ignore"):
             return jax.tree.map(np.asarray, compiled(*jax.tree.map(cast, arguments)))
 
     def parts(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
