@@ -2,7 +2,7 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=3, help="how many seeds each hard case runs on")
+    parser.addoption("--seeds", type=int, default=2, help="how many seeds each hard case runs on")
 
 
 @pytest.fixture

@@ -269,3 +269,51 @@ def test_sites_that_cannot_be_sampled():
     for kind in ("discrete", "param", "factor", "limit", "subsample"):
         with pytest.raises(vj.ModelError, match=f"'k'.*{kind}"):
             vj.fit(model, {**Y, "kind": kind})
+
+
+def test_indices_that_are_computed_or_read_with_numpy():
+    def from_one(group, y=None):
+        grouped(group - 1, y)
+
+    def counted(group, y):
+        effects = numpyro.sample("effects", dist.Normal().expand([len(np.unique(group))]))
+        numpyro.sample("y", dist.Normal(effects[group]), obs=y)
+
+    data = {"group": [1, 2, 2], **Y}
+    post = vj.fit(from_one, data, seed=0)
+    with pytest.raises(vj.DataError, match="'group' has 0 in row 1"):
+        post.predict({"group": [1, 0]})
+    with pytest.raises(vj.DataError, match="'group' goes up to 3"):
+        post.predict({"group": [1, 3]})
+    with pytest.raises(vj.DataError, match="'group' has 2 in row 1"):
+        vj.fit(counted, data)
+
+
+def test_stated_losses_that_pair_every_row_with_every_other():
+    def model(y):
+        vj.incur("cost", (y - numpyro.sample("mu", dist.Normal()) * y[:, None]) ** 2)
+
+    with pytest.raises(vj.ModelError, match=r"'cost' has losses of shape \(3, 3\)"):
+        vj.fit(model, Y, eta=1)
+
+
+def test_arguments_that_the_data_leave_out():
+    def model(y, second=None, exposure=1.0):
+        mu = numpyro.sample("mu", dist.Normal())
+        numpyro.sample("y", dist.Normal(mu * exposure), obs=y)
+        numpyro.sample("other", dist.Normal(mu), obs=second)
+
+    with pytest.raises(vj.ModelError, match="no column 'second', so site 'other'"):
+        vj.fit(model, {**Y, "Second": Y["y"]})
+    post = vj.fit(model, {**Y, "second": None}, seed=0)
+    assert_moments(post, "mu", 1.5, 0.5)
+    with pytest.raises(vj.DataError, match="'exposure', but was fitted without it"):
+        post.predict({"exposure": [1, 100]})
+
+
+def test_a_model_may_impute_a_missing_input():
+    def model(x, y):
+        filled = jnp.where(jnp.isnan(x), numpyro.sample("gap", dist.Normal()), x)
+        numpyro.sample("y", dist.Normal(filled), obs=y)
+
+    assert_moments(vj.fit(model, {"x": [1, np.nan, 1], **Y}, seed=0), "gap", 1, 0.5**0.5)

@@ -68,6 +68,8 @@ def test_refits_compile_nothing_and_follow_a_changed_global(post):
         # The earlier posterior still belongs to the earlier model.
         truth = stats.multivariate_normal.logpdf(DATA["y"], cov=X @ X.T + 2 * np.eye(30))
         assert post.log_normalizer == pytest.approx(truth + 7.5 * np.log(8 * np.pi), abs=0.05)
+        with pytest.raises(vj.ModelError, match="has changed since"):
+            post.predict(DATA)
     finally:
         PRIOR_MEAN[:] = 0
 
@@ -132,6 +134,7 @@ def test_per_row_deterministic_sites_are_recomputed(post, rows):
     ("mean", "reason"),
     [
         (lambda b, x: b * (x - x.mean()), "depends on other rows"),
+        (lambda b, x: b * jnp.sign(x) / jnp.sign(x).max(), "depends on other rows"),
         (lambda b, x: b * jnp.roll(x, 1), "depends on other rows"),
         (lambda b, x: b + numpyro.sample("u", dist.Normal().expand(x.shape)), "latent variable"),
         (lambda b, x: b * np.tanh(x), "NumPy"),
@@ -166,3 +169,16 @@ def test_importing_starts_no_backend_and_changes_no_setting():
         "assert not {'arviz', 'xarray', 'pandas', 'formulaic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_plates_and_categories_label_the_results():
+    def model(town, y=None):
+        with numpyro.plate("towns", 2):
+            effect = numpyro.sample("effect", dist.Normal())
+        numpyro.sample("y", dist.Bernoulli(logits=effect[town]), obs=y)
+
+    frame = pd.DataFrame({"town": ["Oslo", "Bern"] * 9, "y": ["yes", "no"] * 9}, dtype="category")
+    post = vj.fit(model, frame, seed=0)
+    assert list(post.summary().index) == ["effect[Bern]", "effect[Oslo]"]
+    assert post.to_arviz().posterior["effect"].sel(towns="Oslo").mean() > 1
+    assert list(post.predict(frame[:2]).quantile(0.5)) == ["yes", "no"]

@@ -90,7 +90,9 @@ def test_classes():
     np.testing.assert_allclose(forecast.score(y, "brier"), ((prob - hit) ** 2).sum(1) / 2)
     np.testing.assert_allclose(forecast.score(y, "crps"), ((prob - hit).cumsum(1) ** 2).sum(1))
     np.testing.assert_array_equal(forecast.score(y, "zero_one"), prob.argmax(1) != CODES)
-    np.testing.assert_array_equal(forecast.quantile(0.6), (prob.cumsum(1) < 0.6).sum(1))
+    np.testing.assert_array_equal(
+        forecast.quantile(0.6), forecast.classes[(prob.cumsum(1) < 0.6).sum(1)]
+    )
     assert forecast.classes.tolist() == labels.tolist()
     np.testing.assert_allclose(categorical(classes=[10, 20, 30]).cdf(25.5), 1 - prob[:, 2])
 

@@ -164,3 +164,15 @@ def test_potential_under_numpyro_and_blackjax():
     assert_half_tempered(draws[100:])
     expected = -stats.norm.logpdf(1.0) + 0.5 * (0 + 1 + 4) / 2
     assert potential_fn({"mu": jnp.array(1.0)}) == pytest.approx(expected)
+
+
+def test_tempered_leaves_the_jacobian_alone_and_checks_counts():
+    def counts(y):
+        numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.Gamma(2, 1))), obs=y)
+
+    model = vj.tempered(vj.Model(counts, factors="loss"), "log", 0.5)
+    energies = [potential_energy(model, (Y,), {}, {"rate": jnp.log(r)}) for r in (1.0, 3.0)]
+    truth = [stats.gamma.logpdf(r, 2 + 3, scale=1 / 2.5) + np.log(r) for r in (1.0, 3.0)]
+    assert energies[0] - energies[1] == pytest.approx(truth[1] - truth[0], abs=1e-4)
+    with pytest.raises(vj.DataError, match="row 1"):
+        run_numpyro(NUTS(vj.tempered(counts, "brier", 1)), y=np.array([1, 2.5]))

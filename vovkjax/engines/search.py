@@ -100,8 +100,8 @@ class _Search:
         if not exact:  # A subset tells which mode is best only to within its sampling error.
             losses = np.nan_to_num(target.losses(rough.frame.mean), posinf=0, neginf=0)
             self.margin += 6 * target.eta * losses.std() * np.sqrt(len(losses))
-        heavy = target.structure.terms * target.dim > 10_000
-        self.quick = fastest_precision(target, self.frame.draw(rng, 32)) if heavy else target
+        self.heavy = target.structure.terms * target.dim > 10_000
+        self.quick = fastest_precision(target, self.frame.draw(rng, 32)) if self.heavy else target
         self.surrogate = (
             self.quick if surrogate is target else replace(surrogate, dtype=self.quick.dtype)
         )
@@ -115,18 +115,20 @@ class _Search:
             subsets = [starts.by_chance(target, rng, count // 2)]
             subsets.append(starts.by_position(target, rng, count // 2))
             scattered = [
-                self.frame.whiten(target.prior_draws(rng, 10)),
+                self.frame.whiten(target.prior_draws(rng, 10 if self.heavy else 26)),
                 rng.standard_normal((6, target.dim)) * np.array([0, 5, 5, 20, 20, 20])[:, None],
             ]
             self._explore(np.concatenate([*scattered, self._fits(np.concatenate(subsets))]))
             if not self.modes:
                 self.modes.append(_first_mode(target, rng))
-            if bounded:
-                for mode in _ranked(self.modes)[: 1 if attempt == 0 else 3]:
-                    losses = target.losses(mode.frame.mean)
-                    self._explore(self._fits(starts.by_fit(target, rng, 16, losses)))
+            for mode in self._weighty()[: 1 if attempt == 0 else 3]:
+                z = mode.frame.mean
+                kin = [self.frame.whiten(starts.by_symmetry(target, rng, 4 if bounded else 8, z))]
+                if bounded:
+                    kin.append(self._fits(starts.by_fit(target, rng, 12, target.losses(z))))
+                self._explore(np.concatenate(kin))
             # The more modes there are, the likelier it is that a round misses one.
-            masses = np.array([mode.log_mass for mode in self._heavy()])
+            masses = np.array([mode.log_mass for mode in self._weighty()])
             total = np.logaddexp.reduce(masses)
             grew = total > mass + 0.003 and len(masses) > 1
             mass, quiet = total, 0 if grew else quiet + 1
@@ -136,7 +138,7 @@ class _Search:
                 break
         return Modes(_ranked(self.modes, self.margin)[:MOST_MODES], complete and not crowded)
 
-    def _heavy(self) -> list[Mode]:
+    def _weighty(self) -> list[Mode]:
         return _ranked(self.modes, self.margin) if self.modes else []
 
     def _fits(self, weights: np.ndarray) -> np.ndarray:
@@ -146,20 +148,25 @@ class _Search:
     def _explore(self, u: np.ndarray) -> None:
         """Climb from whitened points, and finish the climbs that may lead to a new mode."""
         u = u[np.isfinite(u).all(axis=1)]
+        # Where climbs are cheap, none is given up before it has had a second run.
+        last = np.full(len(u), np.nan if self.heavy else -np.inf)
         for iterations in (16, 32, 64):
             u, values, slopes = ascend(self.quick, self.frame, u, iterations)
             self.progress.advance(1)
+            with np.errstate(invalid="ignore"):
+                hopes = np.fmax(np.minimum(slopes, 1e9) ** 2, values - last)
             order = np.argsort(-values)[: np.isfinite(values).sum()]
-            u, values, slopes = u[order], values[order], slopes[order]
+            u, values, hopes = u[order], values[order], hopes[order]
             if len(u) and not self.modes:
                 self._finish(self.frame.colour(u[0]))
             if len(u):
-                open_ = self._promising(self.frame.colour(u), values, slopes)
+                open_ = self._promising(self.frame.colour(u), values, hopes)
                 u, values = u[open_], values[open_]
             if not len(u):
                 return
+            last = values
         z, spare = self.frame.colour(u), 8 if self.target.dim <= 200 else 2
-        while len(z) and self.climbs < spare + 3 * (len(self._heavy()) - 1):
+        while len(z) and self.climbs < spare + 3 * (len(self._weighty()) - 1):
             self._finish(z[0])
             rest = ~self._explained(z, values) & (self.frame._replace(mean=z[0]).radius(z) > 0.3)
             z, values = z[rest], values[rest]
@@ -169,13 +176,14 @@ class _Search:
         limit = 60 if self.target.dim <= 200 else 10
         _add(self.target, self.modes, climb(self.target, self.frame._replace(mean=z), limit=limit))
 
-    def _promising(self, z: np.ndarray, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """Points off the known modes whose loss is low enough, or still falling fast enough, to
-        matter. No region can hold more than the whole prior at its loss."""
-        log_base, _ = self.target.parts(z)
-        best = max(mode.log_mass for mode in self.modes)
-        ceiling = values - log_base + np.minimum(slopes, 1e9) ** 2
-        return ~self._explained(z, values) & ~(ceiling < best - self.margin)
+    def _promising(self, z: np.ndarray, values: np.ndarray, hopes: np.ndarray) -> np.ndarray:
+        """Points off the known modes whose loss is low enough to matter, if it falls by ``hopes``.
+        No region can hold more than the whole prior at its loss."""
+        promising = ~self._explained(z, values)
+        if promising.any():
+            ceiling = values - self.quick.parts(z)[0] + hopes
+            promising &= ~(ceiling < max(mode.log_mass for mode in self.modes) - self.margin)
+        return promising
 
     def _explained(self, z: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Points at a known mode, or on its slope."""
@@ -211,7 +219,7 @@ def _valley(target: Target, ends: np.ndarray) -> bool:
     """Whether the density dips between two points. A decentred ridge is straight when centred."""
     if target.decentred:
         target, ends = target.without_decentring(), target.centred(ends)
-    path = target.value_and_grad(np.linspace(*ends, 8))[0]
+    path = target.value_and_grad(np.linspace(ends[0], ends[1], 8))[0]
     return not path.min() > min(path[0], path[-1]) - 0.5
 
 

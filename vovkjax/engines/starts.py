@@ -1,7 +1,7 @@
-"""Subsets of the rows whose fits make good starting points for a search.
+"""Starting points for the search, and subsets of the rows whose fits make more of them.
 
-A bounded loss has a mode for each large group of rows that one parameter fits well. So each
-function here guesses at such groups, and returns row weights (subsets × rows) that keep the total.
+A bounded loss has a mode for each large group of rows that one parameter fits well. The subsets
+guess at such groups. They come as row weights (subsets × rows) that keep the total.
 """
 
 from __future__ import annotations
@@ -48,3 +48,20 @@ def by_fit(target: Target, rng: np.random.Generator, count: int, losses: np.ndar
     ranks = np.argsort(np.argsort(-losses)) / n
     blur = np.resize([0, 0, 0.5, 2], count)[:, None] * rng.random((count, n), np.float32)
     return _lowest(ranks + blur, np.geomspace(0.1, 0.7, count), target.dim + 1)
+
+
+def by_symmetry(target: Target, rng: np.random.Generator, count: int, z: np.ndarray) -> np.ndarray:
+    """Points (count × d) that would fit as well as ``z`` if labels or signs were arbitrary."""
+    sites, points = list(target.split(z).values()), []
+    sizes = {size for site in sites for size in site.shape}
+    for i in range(count):
+        orders = {n: np.roll(np.arange(n), 1) if i == 0 else rng.permutation(n) for n in sizes}
+        if i % 4 == 1:
+            parts = [site * (-1 if i == 1 else rng.choice([-1, 1])) for site in sites]
+        elif i % 4 == 3:  # as for components that have a site each
+            shuffled = [sites[k] for k in rng.permutation(len(sites))]
+            parts = [b if a.shape == b.shape else a for a, b in zip(sites, shuffled, strict=True)]
+        else:
+            parts = [site[np.ix_(*(orders[n] for n in site.shape))] for site in sites]
+        points.append(np.concatenate([np.ravel(part) for part in parts]))
+    return np.array(points)

@@ -85,6 +85,8 @@ class Model:
             layout={name: (row.dtype, row.shape[1:]) for name, row in rows.items()},
             levels=levels,
             static=dict(static),
+            unused=self._arguments.named.keys()
+            - {*given, *self.constants, *self._arguments.preset},
         )
         constants = {}
         for name, value in self.constants.items():
@@ -184,9 +186,16 @@ class _Encoder:
     layout: Mapping[str, tuple[np.dtype, tuple[int, ...]]]
     levels: Mapping[str, np.ndarray]
     static: Mapping[str, Any]
+    unused: Collection[str]
 
     def rows(self, new: Any, needed: Collection[str]) -> tuple[dict[str, np.ndarray], int]:
         table = Table(new)
+        for name in self.unused:
+            if name in table.names and table[name] is not None:
+                raise DataError(
+                    f"The model takes {name!r}, but was fitted without it, so it would be ignored. "
+                    "Give it in fitting too, or leave it out here."
+                )
         for name, fitted in self.static.items():
             if name in table.names and isinstance(fitted, int | float | str):
                 value = _plain(table[name])

@@ -78,6 +78,12 @@ class Outcome(NamedTuple):
             return -self.scale * self.distribution.log_prob(jnp.empty((0,)))
         return self.scale * score(self.distribution, self.y)
 
+    def observed(self) -> tuple[Array, Array | bool, Array]:
+        """The values, which entries count, and which lie in the distribution's support."""
+        base, mask = unwrap(self.distribution)
+        assert self.y is not None
+        return self.y, True if mask is None else mask, base.support(self.y)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -87,6 +93,7 @@ class Run:
     outcomes: dict[str, Outcome]
     deterministic: dict[str, Array]
     prior_factors: dict[str, Array]
+    plates: dict[str, dict[int, tuple[str, int]]]  # site -> axis, from the right -> name and size
 
     @property
     def sites(self) -> dict[str, Latent | Outcome]:

@@ -6,6 +6,7 @@ This is the only module that reads NumPyro's site dictionaries.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ MAX_DIM = 5000
 """The most parameters that a model may have. Whitening holds dense d × d matrices."""
 
 _INCURRED = "vovkjax_incurred"
+_JACOBIAN = re.compile(r"(^|/)_.+_log_det$")  # the factors that NumPyro's samplers add
 _COORDINATES = "/vovkjax_coordinates"
 
 Site = dict[str, Any]
@@ -56,9 +58,14 @@ def run(
     """
     with _Parameters(z, key, decentred) as parameters, handlers.trace() as trace:
         model()
-    found = Run({}, {}, {}, {})
+    found = Run({}, {}, {}, {}, {})
     for name, site in trace.items():
         placed = parameters.placed.get(name) or trace.get(name + _COORDINATES, {}).get("value")
+        if site["type"] in ("sample", "deterministic") and site.get("cond_indep_stack"):
+            events = site["fn"].event_dim if site["type"] == "sample" else 0
+            found.plates[name] = {
+                p.dim - events: (p.name, p.size) for p in site["cond_indep_stack"]
+            }
         if site["type"] == "deterministic" and not name.endswith(_COORDINATES):
             found.deterministic[name] = site["value"]
         elif site["type"] != "sample":
@@ -84,7 +91,9 @@ def divert(model: Callable[[], Any], factors: str | None) -> tuple[Any, dict[str
     """Run the model with its outcomes hidden from outer handlers. Returns its result and them."""
 
     def hide(site: Site) -> bool:
-        return site["type"] == "sample" and _is_outcome(site, factors)
+        if site["type"] != "sample" or _JACOBIAN.search(site["name"]):
+            return False
+        return _is_outcome(site, factors)
 
     with handlers.block(hide_fn=hide), handlers.trace() as trace:
         result = model()

@@ -11,7 +11,6 @@ import numpy as np
 from vovkjax import scores
 from vovkjax.engines.sample import Sample
 from vovkjax.errors import ModelError
-from vovkjax.models.bound import Bound
 from vovkjax.models.run import Run
 from vovkjax.target.losses import site_losses
 from vovkjax.target.target import Target
@@ -19,12 +18,23 @@ from vovkjax.target.target import Target
 _MOST_POINTWISE = 5e8  # draws × losses, which is 4 GB
 
 
-def labelled_axes(bound: Bound, site: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
-    """Dimension name -> labels, for each axis of a site."""
+def labelled_axes(target: Target, site: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
+    """Dimension name -> labels, for each axis of a site.
+
+    An axis takes the name of its plate, and the levels of the one categorical index that fits it.
+    """
+    bound, structure = target.bound, target.structure
     given = bound.labels.get(site, {})
     if tuple(map(len, given.values())) == tuple(shape):
         return dict(given)
-    return {f"{site}_dim_{axis}": range(size) for axis, size in enumerate(shape)}
+    levels = [bound.classes[name] for name in structure.verbatim_indexes & set(bound.classes)]
+    axes: dict[str, Sequence[Any]] = {}
+    for axis, size in enumerate(shape):
+        plate, length = structure.plates.get(site, {}).get(axis - len(shape), ("", None))
+        fitting = [labels.tolist() for labels in levels if len(labels) == length == size]
+        name = plate if length == size else f"{site}_dim_{axis}"
+        axes[name] = fitting[0] if len(fitting) == 1 else range(size)
+    return axes
 
 
 def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:
@@ -39,8 +49,8 @@ def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:
         variables = {}
         for site, value in values.items():
             shape = value.shape[len(leading) :]
-            axes = labelled_axes(bound, site, shape)
-            if by_row and shape[:1] == (bound.n,):
+            axes = labelled_axes(target, site, shape)
+            if by_row and shape[:1] == (bound.n,) and f"{site}_dim_0" in axes:
                 axes = {"row": range(shape[0]), **dict(list(axes.items())[1:])}
             coords = {name: np.asarray(labels) for name, labels in {**leading, **axes}.items()}
             variables[site] = xarray.DataArray(np.array(value), coords, list(coords))
@@ -68,9 +78,8 @@ def _as_observed(y: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def _pointwise(sample: Sample, view: Any) -> dict[str, np.ndarray]:
-    target = sample.target.with_rows(sample.target.bound.rows)
-    if target.structure is not sample.target.structure and target.dim != sample.target.dim:
-        raise ModelError("The model has changed since it was fitted. Fit it again.")
+    target = sample.target
+    target.require_unchanged()
     z = sample.z.reshape(-1, target.dim)
     size = len(z) * sum(math.prod(s.shape) for s in target.program(view).shapes.values())
     if size > _MOST_POINTWISE:

@@ -106,7 +106,7 @@ class Posterior:
 
         sample, names = self._sample, []
         for site, value in sample.draws.items():
-            axes = list(labelled_axes(sample.target.bound, site, value.shape[2:]).values())
+            axes = list(labelled_axes(sample.target, site, value.shape[2:]).values())
             for index in np.ndindex(value.shape[2:]):
                 labels = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
                 names.append(f"{site}[{labels}]" if index else site)
@@ -128,13 +128,14 @@ class Posterior:
         ``new`` needs no outcome column. ``site`` names an observed site where there are several,
         or a per-row deterministic site, which is then treated as a point forecast.
         """
+        target = self._sample.target
+        target.require_unchanged()
         if self._interaction:
             raise ModelError(
                 f"The model cannot predict new rows, because {self._interaction}. Prediction needs "
                 "rows that do not interact: compute lags and scalings in the data, or pass .draws "
-                "to numpyro.infer.Predictive."
+                "to numpyro.infer.Predictive with batch_ndims=2."
             )
-        target = self._sample.target
         forecasts = Forecasts(target, self._sample.z.reshape(-1, target.dim), new, site)
         return Predictive(
             forecasts,

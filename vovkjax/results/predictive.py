@@ -26,8 +26,8 @@ _MAX_PROB_ENTRIES = 2**28  # 2 GiB
 class Predictive:
     """The predictive mixture. Results are float64 NumPy arrays with one row per input row.
 
-    Nothing is computed until it is asked for, and then in blocks of rows of bounded size. Classes
-    count as their codes 0, 1, … in every result; ``classes`` gives the labels.
+    Nothing is computed until it is asked for, and then in blocks of rows of bounded size.
+    Samples and quantiles of classes are labels. Moments count the classes as their codes 0, 1, ….
 
     Args:
         components: the forecast of each draw.
@@ -121,7 +121,7 @@ class Predictive:
             found = self._blocks.map(lambda m: np.stack([m.quantile(level) for level in new], -1))
             known = known | dict(zip(new, np.moveaxis(found, -1, 0), strict=True))
             self._quantiles = dict(list(known.items())[-16:])
-        stacked = np.stack([known[level] for level in wanted], axis=-1)
+        stacked = self._labelled(np.stack([known[level] for level in wanted], axis=-1) + 0.0)
         return stacked if levels.ndim else stacked[..., 0]
 
     def interval(self, level: float = 0.95) -> np.ndarray:
@@ -141,12 +141,15 @@ class Predictive:
             raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
         if seed is not None and (not isinstance(seed, numbers.Integral) or seed < 0):
             raise ValueError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
-        return self._blocks.sample(int(n), np.random.default_rng(seed))
+        return self._labelled(self._blocks.sample(int(n), np.random.default_rng(seed)))
 
     def score(self, y: Any, loss: Loss = "log") -> np.ndarray:
         """Each row's loss: the score of the mixture, and not the mean of the draws' scores."""
         score = resolve(loss)
         return self._blocks.map(lambda mixture, y: row_losses(mixture, score, y), self._observed(y))
+
+    def _labelled(self, codes: np.ndarray) -> np.ndarray:
+        return codes if self._labels is None else self._labels[codes.astype(int)]
 
     @property
     def _name(self) -> str:

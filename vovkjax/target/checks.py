@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,8 +25,8 @@ _OVERFLOWING = 1e30  # a fall this large means that the NaN beyond it comes from
 def checked(target: Target) -> Target:
     """Refuse missing values, impossible outcomes and indices out of range.
 
-    A missing value passes if a mask hides it. The result then has a valid value in its place,
-    because a NaN would still reach the gradient.
+    A missing value passes if a mask hides it, or if the model looks for it and imputes it. Where
+    that changes no loss, a valid value takes its place, because a NaN would reach the gradient.
     """
     for name, constant in target.bound.constants.items():
         refuse(name, constant, np.isnan(constant), "Every constant needs a value.")
@@ -39,6 +40,8 @@ def checked(target: Target) -> Target:
     for name, bad in gaps.items():
         column = target.bound.rows[name]
         hidden = _masked_rows(entries, len(column)).reshape(-1, *[1] * (column.ndim - 1))
+        if name in target.structure.tests_for_nan or name in target.baked:
+            hidden = hidden | np.isnan(column)
         refuse_nonfinite(_called(target, name), np.where(bad & hidden, 0.0, column))
     for name, bad in gaps.items():
         column = target.bound.rows[name]
@@ -49,15 +52,20 @@ def checked(target: Target) -> Target:
             target = mended
         elif np.any(np.isnan(before) & ~np.isnan(after)):
             refuse_nonfinite(_called(target, name), column)
-    for site, (y, mask, possible) in entries["observed"].items():
-        bad = mask & ~possible
-        if site not in target.structure.moving_support and bad.any():
-            bad = bad.reshape(bad.shape + (1,) * (y.ndim - possible.ndim))
-            why = f"The distribution of site {site!r} cannot produce it. Correct or mask the row."
-            y, bad = np.broadcast_arrays(y, bad)
-            refuse(_called(target, site), y, bad, why)
-    check_indices(target, z)
+    for site, seen in entries["observed"].items():
+        if site not in target.structure.moving_support:
+            refuse_impossible(site, _called(target, site), *seen)
+    check_indices(target, z, target.bound.rows)
     return target
+
+
+def refuse_impossible(site: str, column: str, *seen: np.ndarray) -> None:
+    """Raise for the first outcome outside its support. ``seen`` is ``Outcome.observed()``."""
+    y, mask, possible = seen
+    bad = mask.astype(bool) & ~possible
+    y, bad = np.broadcast_arrays(y, bad.reshape(bad.shape + (1,) * (y.ndim - possible.ndim)))
+    why = f"The distribution of site {site!r} cannot produce it. Correct or mask the row."
+    refuse(column, y, bad, why)
 
 
 def _somewhere(target: Target) -> np.ndarray:
@@ -79,19 +87,20 @@ def _masked_rows(entries: dict[str, Any], n: int) -> np.ndarray:
     return masked
 
 
-def check_indices(target: Target, z: np.ndarray, rows: dict[str, np.ndarray] | None = None) -> None:
+def check_indices(target: Target, z: np.ndarray, rows: Mapping[str, np.ndarray]) -> None:
     """JAX clamps or wraps a bad index, which would give one group another's effect.
 
-    ``rows`` are the rows to name in the message, where the target's are a part of them.
+    ``rows`` are the columns to name in the message.
     """
-    columns = {
-        name: (rows or target.bound.rows)[name]
-        for name in sorted(target.structure.indexes, key=lambda k: k in target.structure.observed)
-        if name in (rows or target.bound.rows)
-    }
-    if not columns:
+    structure = target.structure
+    if not structure.indexes and not structure.gathers:
         return
-    for name in target.structure.verbatim_indexes & set(columns):
+    suspects = structure.indexes | {
+        k for k in target.baked & set(rows) if rows[k].dtype == np.int64
+    }
+    names = sorted(suspects & set(rows), key=lambda name: (name in structure.observed, name))
+    columns = {name: rows[name] for name in names}
+    for name in structure.verbatim_indexes & set(columns):
         why = "The model uses this column as an index, and indices start at 0."
         refuse(_called(target, name), columns[name], columns[name] < 0, why)
     program = target.program(_forecasts)
@@ -103,14 +112,14 @@ def check_indices(target: Target, z: np.ndarray, rows: dict[str, np.ndarray] | N
     if message and (found := re.search(r"index (-?\d+) .* size (\d+)", message)):
         index, size = map(int, found.groups())
         why = (
-            f"The model uses it as an index, but has only {size} levels there, counted from 0. "
+            f"The model looks up index {index} among {size} levels, which are counted from 0. "
             "A level that was absent in fitting has no fitted effect."
         )
         for name, column in columns.items():
-            if name in target.structure.verbatim_indexes:
+            if name in structure.verbatim_indexes | target.baked:
                 refuse(_called(target, name), column, column == index, why)
-        levels = {_called(target, name): column.max().item() for name, column in columns.items()}
-        raise DataError(f"The columns with the largest values {levels} give index {index}. {why}")
+        tops = [f" Column {_called(target, k)!r} goes up to {v.max()}." for k, v in columns.items()]
+        raise DataError(why + "".join(tops))
 
 
 def _forecasts(target: Target, run: Run) -> Any:

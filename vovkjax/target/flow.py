@@ -40,10 +40,12 @@ class Flow(NamedTuple):
 
 @dataclass
 class Findings:
-    """The flow of each array index, and whether matrices are factorised in batches."""
+    """What a program does on its way. ``Structure`` describes the fields."""
 
     indices: list[Flow] = field(default_factory=list)
+    gathers: bool = False
     factorises: bool = False
+    tests_for_nan: frozenset[str] = frozenset()
 
 
 def follow(closed: Any, inputs: Sequence[Flow], found: Findings) -> list[Flow]:
@@ -69,6 +71,9 @@ def follow(closed: Any, inputs: Sequence[Flow], found: Findings) -> list[Flow]:
             result = Flow(form, columns, verbatim)
             if name in _LOOKUPS:
                 found.indices.extend(arguments[1:])
+                found.gathers |= name == "gather"
+            if name == "ne" and eqn.invars[0] is eqn.invars[1]:
+                found.tests_for_nan |= arguments[0].verbatim
             if name in _FACTORISATIONS:
                 batched = arguments[0].form != CONSTANT or eqn.invars[0].aval.ndim > 2
                 found.factorises |= batched

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from vovkjax.target.target import Target, as_integers
 def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
     """None if every row has its own loss; otherwise the evidence that it has not.
 
-    The test is numerical: at each point of ``z``, a shuffled subset of the rows must keep its
+    The test is numerical: at the points ``z``, shuffled subsets of the rows must keep their
     losses, and the prior must not change.
     """
     n = target.bound.n
@@ -32,12 +33,16 @@ def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
             "it calls NumPy or Python on the values of its columns (use jax.numpy, and pass "
             "sizes, such as a number of groups, as integers)"
         )
-    whole = target.with_rows(target.bound.rows).surrogate()
-    if whole.structure.terms != n:
-        return f"it has {whole.structure.terms} losses for {n} rows"
-    rng = np.random.default_rng(0)
-    for point in z:
-        index = rng.permutation(n)[: min(n // 2, 64)] if n > 1 else np.zeros(2, int)
+    if stray := target.structure.stray:
+        return (
+            f"site {stray[0]!r} does not have one loss for each of the {n} rows (if it is meant to "
+            "be a fixed parameter, use handlers.substitute and not handlers.condition)"
+        )
+    whole, rng = target.surrogate(), np.random.default_rng(0)
+    # A row paired with itself has its own mean, maximum and rank, which a larger subset may not.
+    subsets = [np.array([i, i]) for i in rng.permutation(n)[:4]]
+    subsets += [rng.permutation(n)[: min(n // 2, 64)]] * (n > 3)
+    for index, point in zip(subsets, cycle(z)):
         try:
             part = target.subset(index).surrogate()
         except (TypeError, ValueError, IndexError) as error:
@@ -105,6 +110,10 @@ class Forecasts:
                 why = "The model uses this column as an index, so it needs whole numbers."
                 if name in structure.verbatim_indexes:
                     refuse(name, column, column != column.round(), why)
+                elif name not in structure.observed:  # g - 1 would wrap round to the last level
+                    least = target.bound.rows[name].min()
+                    why = f"It gives an index, and no fitted level is below {least}."
+                    refuse(name, column, column < least, why)
                 self._new |= as_integers({name: column})
         self._blocks: dict[int, Target] = {}
         first = self._on(np.zeros(2, int))
@@ -121,6 +130,8 @@ class Forecasts:
             for name, column in self._target.bound.rows.items()
         }
         if len(index) not in self._blocks:
+            if self._blocks:  # Results are computed lazily, perhaps long after the call.
+                self._target.require_unchanged()
             self._blocks[len(index)] = self._target.with_rows(rows)
         block = self._blocks[len(index)]
         return replace(block, bound=replace(block.bound, rows=rows), _on_device={})

@@ -17,7 +17,8 @@ from vovkjax.models.glm import GLM
 from vovkjax.models.model import Model, as_model
 from vovkjax.models.run import Run
 from vovkjax.models.sites import divert, incur
-from vovkjax.target.checks import checked
+from vovkjax.scores import unwrap
+from vovkjax.target.checks import checked, refuse_impossible
 from vovkjax.target.losses import site_losses
 from vovkjax.target.start import starting_point
 from vovkjax.target.target import build, execute, site_values
@@ -56,6 +57,11 @@ def tempered(model: Model | Callable[..., Any], loss: Any, eta: float) -> Callab
         else:
             call = partial(described.fn, *args, **described.constants, **kwargs)
         result, outcomes = divert(call, described.factors)
+        for site, outcome in outcomes.items():  # NumPyro's first run of a model is not traced.
+            if outcome.y is not None and unwrap(outcome.distribution)[0].support.is_discrete:
+                seen = outcome.observed()
+                if not any(isinstance(part, jax.core.Tracer) for part in seen):
+                    refuse_impossible(site, site, *map(np.asarray, seen))
         if outcomes:
             incur("tempered_loss", _tempered_loss(outcomes, loss, eta))
         return result
@@ -77,9 +83,7 @@ class Potential(NamedTuple):
     postprocess_fn: Callable[[dict[str, Array]], dict[str, Array]]
 
 
-def potential(
-    model: Model | Callable[..., Any], data: Any, *, loss: Any = "log", eta: float = 1.0
-) -> Potential:
+def potential(model: Model | Callable[..., Any], data: Any, *, loss: Any, eta: float) -> Potential:
     """The posterior for ``numpyro.infer.NUTS(potential_fn=...)`` or for BlackJAX."""
     eta = learning_rate(eta)
     target = checked(build(as_model(model).bind(data), loss, eta)).without_decentring()

@@ -52,7 +52,12 @@ class Structure:
         needs: observed or deterministic site -> the columns that its forecast is computed from.
         indexes: the columns from which array indices are computed.
         verbatim_indexes: those of them that are used as indices just as they are.
+        gathers: whether the model indexes with any array, a column or not.
         factorises: whether the model factorises a matrix at each point.
+        tests_for_nan: the columns in which the model looks for missing values.
+        plates: site -> axis, counted from the right -> its plate's name and size.
+        stray: the outcomes whose losses do not have the rows as their first axis.
+        key: equal for two structures only if their models and losses compute the same.
         programs: the traced programs, by name.
     """
 
@@ -69,7 +74,12 @@ class Structure:
     needs: dict[str, frozenset[str]]
     indexes: frozenset[str]
     verbatim_indexes: frozenset[str]
+    gathers: bool
     factorises: bool
+    tests_for_nan: frozenset[str]
+    plates: dict[str, dict[int, tuple[str, int]]]
+    stray: tuple[str, ...]
+    key: Hashable = None
     programs: dict[Hashable, Program] = field(default_factory=dict)
 
     @property
@@ -88,6 +98,7 @@ def _outline(run: Run, loss: Any, n: int | None) -> dict[str, Any]:
     losses = site_losses(run.outcomes, loss)
     return {
         "prior": run.log_prior,
+        "losses": losses,
         "terms": by_row(losses, n),
         "parameters": {name: _parameters(site.distribution) for name, site in run.sites.items()},
         "forecast": {
@@ -163,6 +174,13 @@ def analyse(
             f"The loss at {', '.join(map(repr, run.outcomes))} does not depend on any parameter, "
             "so the data could change nothing. Check that the parameters reach the forecast."
         )
+    shapes = {name: losses.shape for name, losses in program.shapes["losses"].items()}
+    for name, shape in shapes.items():
+        if name not in scores and n != 1 and shape.count(n) > 1:
+            raise ModelError(
+                f"Site {name!r} has losses of shape {shape} for {n} rows, as when a column of "
+                f"shape ({n}, 1) meets a vector of shape ({n},). Give one loss per row."
+            )
     improper = tuple(name for name, site in run.latents.items() if site.improper)
     if improper and all(
         name in scores and scores[name].saturates(o.distribution)
@@ -213,6 +231,10 @@ def analyse(
             **{name: columns(flow["deterministic"][name]) for name in run.deterministic},
         },
         indexes=columns(found.indices),
+        gathers=found.gathers,
         factorises=found.factorises,
+        tests_for_nan=found.tests_for_nan,
+        plates=run.plates,
+        stray=tuple(name for name, shape in shapes.items() if shape[:1] != (n,)),
         verbatim_indexes=frozenset(rows) & frozenset().union(*(f.verbatim for f in found.indices)),
     )

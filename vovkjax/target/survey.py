@@ -9,6 +9,8 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -48,12 +50,13 @@ def survey(
 
     ``absent`` names the model's arguments that the data do not supply.
     """
-    facts: list[Any] = [n, tuple(rows)]
+    facts: list[Any] = [n, tuple(rows), tuple(absent)]
 
     def sketch(z: jax.Array, arrays: Any) -> Any:
         run = execute(z, arrays)
         _require_sites(run, absent)
         scores = outcome_scores(run.outcomes, loss)
+        facts.append(repr(run.plates))
         values: list[Any] = [run.deterministic, run.prior_factors]
         for name, site in run.sites.items():
             fn = site.distribution
@@ -73,7 +76,10 @@ def survey(
 
     with precision(np.float64):
         key = Program(sketch, ANY_POINT, arrays).fingerprint(), tuple(facts)
-        structure = _cache.get(key) or analyse(execute, arrays, loss, n, rows)
+        structure = _cache.get(key)
+        if structure is None:
+            structure = replace(analyse(execute, arrays, loss, n, rows), key=key)
+            _require_outcomes(execute, arrays, structure, absent)
     with _lock:
         _cache[key] = structure
         _cache.move_to_end(key)
@@ -82,14 +88,32 @@ def survey(
     return structure
 
 
-def _require_sites(run: Run, absent: Collection[str]) -> None:
-    for name in absent:
-        if name in run.latents:
-            raise ModelError(
-                f"The data have no column {name!r}, so site {name!r} is not observed. Add it."
+def _require_outcomes(
+    execute: Callable[[jax.Array, Any], Run],
+    arrays: Mapping[str, np.ndarray],
+    structure: Structure,
+    absent: Collection[str],
+) -> None:
+    """An outcome whose column is missing or misspelt would become a parameter in silence."""
+    for argument in absent:
+        observed: set[str] = set()
+        # The stand-in has no right shape or type, and an argument that rejects it is no outcome.
+        with suppress(Exception):
+            Program(
+                lambda z, given, seen=observed: seen.update(execute(z, given).outcomes),
+                ANY_POINT,
+                {**arrays, argument: np.zeros((), int)},
             )
+        for site in observed & set(structure.shapes):
+            raise ModelError(
+                f"The data have no column {argument!r}, so site {site!r} is not observed. Add the "
+                f"column, or pass {argument!r}: None to sample the site as a parameter."
+            )
+
+
+def _require_sites(run: Run, absent: Collection[str]) -> None:
     if not run.outcomes:
-        hint = f" The data leave out {', '.join(map(repr, absent))}." if absent else ""
+        hint = f" The data have no column {' or '.join(map(repr, absent))}." if absent else ""
         raise ModelError(
             f"The model has no observed site, so there is nothing to score.{hint} Pass the "
             "outcome to numpyro.sample(..., obs=), or add losses with vj.incur."

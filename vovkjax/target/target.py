@@ -17,6 +17,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from vovkjax import scores
+from vovkjax.errors import ModelError
 from vovkjax.models import sites
 from vovkjax.models.bound import Bound
 from vovkjax.models.run import Run
@@ -113,6 +114,15 @@ class Target:
         bound = replace(self.bound, rows=rows)
         structure = _survey(bound, self.loss, self.baked)
         return Target(bound, self.loss, self.eta, structure, self.baked, self.decentred)
+
+    def require_unchanged(self) -> None:
+        """For callers that run the model function again, after a fit."""
+        if self.with_rows(self.bound.rows).structure.key != self.structure.key:
+            raise ModelError(
+                "The model or the loss has changed since it was fitted, as when a global or a loop "
+                "variable that it reads has a new value. Restore that value or fit again. A value "
+                "given in the data or in constants= stays with its posterior."
+            )
 
     def subset(self, index: np.ndarray) -> Target:
         return self.with_rows({name: column[index] for name, column in self.bound.rows.items()})
@@ -267,7 +277,7 @@ def execute(bound: Bound, baked: frozenset[str], arrays: Any, **start: Any) -> R
 
 
 def _survey(bound: Bound, loss: Any, baked: frozenset[str]) -> Structure:
-    given = {*bound.rows, *bound.constants, *(k for k, v in bound.static.items() if v is not None)}
+    given = {*bound.rows, *bound.constants, *bound.static}
     parameters = inspect.signature(bound.fn).parameters
     return survey(
         lambda z, arrays: execute(bound, baked, arrays, z=z),
@@ -291,11 +301,7 @@ def _density(target: Target, run: Run) -> tuple[Array, Array, Array]:
 
 def _entries(target: Target, run: Run) -> dict[str, Any]:
     """Each site's losses and log prior, and each observed site's values, mask and validity."""
-    observed = {}
-    for name in target.structure.observed:
-        outcome = run.outcomes[name]
-        base, mask = scores.unwrap(outcome.distribution)
-        observed[name] = outcome.y, True if mask is None else mask, base.support(outcome.y)
+    observed = {name: run.outcomes[name].observed() for name in target.structure.observed}
     losses = site_losses(run.outcomes, target.loss)
     return {"losses": losses, "observed": observed, "priors": run.log_priors}
 
