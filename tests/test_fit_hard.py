@@ -84,3 +84,26 @@ def test_a_hierarchy_of_many_groups():
     mean = weights @ grid
     post = vj.fit(model, {"group": group, "y": y}, seed=0)
     assert_moments(post, "tau", mean, np.sqrt(weights @ (grid - mean) ** 2))
+
+
+def test_a_prior_that_the_data_contradict(seeds):
+    """One mode believes the data. The other believes the prior, and blames a large noise."""
+
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal())
+        numpyro.sample("y", dist.Normal(mu, numpyro.sample("sd", dist.LogNormal(0, 5))), obs=y)
+
+    y = 10 + 0.055 * np.random.default_rng(0).standard_normal(10)
+    grid, step = np.linspace(-7, 6, 1301, retstep=True)
+    log_joint = [
+        stats.multivariate_normal.logpdf(y, cov=1 + np.exp(2 * s) * np.eye(10)) for s in grid
+    ]
+    log_joint += stats.norm.logpdf(grid, 0, 5)
+    believed = special.softmax(log_joint)[grid < 0].sum()
+    assert 0.1 < believed < 0.9
+    for seed in seeds:
+        post = vj.fit(model, {"y": y}, seed=seed)
+        assert_mean(post, post.draws["sd"] < 1, believed)
+        assert post.log_normalizer == pytest.approx(
+            special.logsumexp(log_joint) + np.log(step), abs=0.05
+        )

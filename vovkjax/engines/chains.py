@@ -48,7 +48,6 @@ class Chains:
                 break
             self.z[poor] = (self.z[poor] + frame.mean) / 2
             self.values = self.target.log_density(self.z)
-        self.rounds = 0
 
     def advance(self, steps: int, fields: tuple[str, ...] = Move._fields) -> Move:
         """Make steps, and return their record as chain × step × …, with only these fields."""
@@ -97,21 +96,20 @@ class Chains:
         self.target = self.exact
         self.values = self.target.log_density(self.z)
 
-    def warm_up(self, rounds: int = len(_ROUNDS)) -> None:
+    def warm_up(self) -> None:
         """Adapt the frame and the kernel from all chains at once, until both hold still."""
         self.progress.begin(f"warming up {self.kernel.name}")
-        while self.rounds < rounds:
-            moves = self.advance(_ROUNDS[self.rounds])
-            self.rounds += 1
-            late = _ROUNDS[self.rounds - 1] // 4
-            usable = (moves.accepted & (moves.n_steps > 0))[:, late * (self.rounds > 1) :]
+        for number, steps in enumerate(_ROUNDS):
+            steps = max(8, steps * 32 // max(len(self.z), 32))
+            moves, late = self.advance(steps), steps // 4
+            usable = (moves.accepted & (moves.n_steps > 0))[:, late * (number > 0) :]
             pairs = (x[:, -usable.shape[1] :][usable] for x in (moves.site, moves.gradient))
             self.frame, steady = refit(self.frame, *pairs)
             # Rejections aside, how far does a trajectory go along the slowest coordinate?
             slow = 1 - (1 - _correlations(moves.u[:, late:])[0]) / max(moves.accepted.mean(), 0.1)
-            self.kernel, good = self.kernel.tuned(moves, slow if steady or self.rounds > 2 else 0)
+            self.kernel, good = self.kernel.tuned(moves, slow if steady or number > 1 else 0)
             if self._rescue(moves) == 0 and good and steady:
-                self.rounds = len(_ROUNDS)
+                return
 
     def _rescue(self, moves: Move) -> int:
         """Move the chains that are stuck, or far below the others, to where another one is."""
@@ -199,5 +197,7 @@ def _length(u: np.ndarray, ess: float) -> float:
     """How long chains that start like ``u`` must be. Diagnosing costs as much as sampling a small
     problem, so this aims to pass at the first try."""
     bulk, tail = _correlations(u)
-    time = max((1 + bulk) / (1 - bulk), 1.1 * (1 + tail) / (1 - tail))
-    return max(1.3 * time * ess / len(u), 100 * (1.4 * time - 1))
+    bulk, tail = (1 + bulk) / (1 - bulk), (1 + tail) / (1 - tail)
+    # R-hat exceeds 1 by about (autocorrelation time − 1) / length, give or take its noise.
+    for_r_hat = 100 * ((1 + 3 / np.sqrt(len(u))) * max(bulk, tail) - 1)
+    return max(1.3 * max(bulk, 1.1 * tail) * ess / len(u), for_r_hat)

@@ -65,7 +65,8 @@ class Hmc:
         """More chains share each pass over the data, but each must be long enough for R-hat."""
         if target.dim > 200 or target.structure.terms > 2_000_000:
             return 16
-        return 64 if self.fewest == 0 and ess >= 3000 and target.structure.terms <= 250_000 else 32
+        easy = target.structure.concave_given_scales or self.fewest == 0
+        return 64 if easy and ess >= 3000 and target.structure.terms <= 250_000 else 32
 
     @property
     def cost(self) -> float:

@@ -108,11 +108,14 @@ class _Search:
 
     def run(self) -> Modes:
         target, rng = self.target, self.rng
+        if target.structure.concave_given_scales:
+            self.modes = self.modes or [climb(target, self.frame)]
+            return self._along_scales()
         count = 16 if target.dim <= 6 or target.dim > 200 else 32
         bounded = self.surrogate is not self.quick
         mass, quiet = -np.inf, 0
         for attempt in range(_MOST_ROUNDS):
-            subsets = [starts.by_chance(target, rng, count // 2)]
+            subsets = [starts.by_data_alone(target), starts.by_chance(target, rng, count // 2 - 2)]
             subsets.append(starts.by_position(target, rng, count // 2))
             scattered = [
                 self.frame.whiten(target.prior_draws(rng, 10 if self.heavy else 26)),
@@ -138,12 +141,23 @@ class _Search:
                 break
         return Modes(_ranked(self.modes, self.margin)[:MOST_MODES], complete and not crowded)
 
+    def _along_scales(self) -> Modes:
+        """Modes can differ only in their scales, as when a large noise excuses a prior that the
+        data contradict. Climbs from the prior and from the data's own fit reach those."""
+        u = self.frame.whiten(self.target.prior_draws(self.rng, 14))
+        u = np.concatenate([u, self._fits(starts.by_data_alone(self.target), 24)])
+        u, values, _ = ascend(self.quick, self.frame, u, 24)
+        z, order = self.frame.colour(u), np.argsort(-values)[: np.isfinite(values).sum()]
+        order = order[self._promising(z[order], values[order], np.zeros(len(order)))]
+        self._finish_distinct(z[order], values[order])
+        return Modes(self._weighty())
+
     def _weighty(self) -> list[Mode]:
         return _ranked(self.modes, self.margin) if self.modes else []
 
-    def _fits(self, weights: np.ndarray) -> np.ndarray:
+    def _fits(self, weights: np.ndarray, iterations: int = 12) -> np.ndarray:
         origin = np.zeros((len(weights), self.target.dim))
-        return ascend(self.surrogate, self.frame, origin, 12, weights)[0]
+        return ascend(self.surrogate, self.frame, origin, iterations, weights)[0]
 
     def _explore(self, u: np.ndarray) -> None:
         """Climb from whitened points, and finish the climbs that may lead to a new mode."""
@@ -165,7 +179,10 @@ class _Search:
             if not len(u):
                 return
             last = values
-        z, spare = self.frame.colour(u), 8 if self.target.dim <= 200 else 2
+        self._finish_distinct(self.frame.colour(u), values)
+
+    def _finish_distinct(self, z: np.ndarray, values: np.ndarray) -> None:
+        spare = 8 if self.target.dim <= 200 else 2
         while len(z) and self.climbs < spare + 3 * (len(self._weighty()) - 1):
             self._finish(z[0])
             rest = ~self._explained(z, values) & (self.frame._replace(mean=z[0]).radius(z) > 0.3)

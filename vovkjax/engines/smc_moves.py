@@ -76,7 +76,7 @@ def sweep(
     fixed = (
         Reference(reference.share, reference.mixture.padded(components)),
         stage.proposal.padded(components),
-        stage.beta,
+        np.float64(stage.beta),
         np.array([0, 0, stage.kicks]),
     )
     program = target.compile(_sweep, "flat" in target.smoothness)

@@ -1,7 +1,7 @@
 """Starting points for the search, and subsets of the rows whose fits make more of them.
 
 A bounded loss has a mode for each large group of rows that one parameter fits well. The subsets
-guess at such groups. They come as row weights (subsets × rows) that keep the total.
+guess at such groups. They come as row weights (subsets × rows).
 """
 
 from __future__ import annotations
@@ -18,6 +18,11 @@ def _lowest(keys: np.ndarray, shares: np.ndarray, least: int) -> np.ndarray:
     keys = np.nan_to_num(keys).astype(np.float32)
     chosen = keys <= np.sort(keys, axis=1)[np.arange(len(keys)), counts - 1, None]
     return chosen * (n / chosen.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+def by_data_alone(target: Target) -> np.ndarray:
+    """All the rows, weighted so heavily that they overrule a prior which they contradict."""
+    return np.outer([30, 1000], np.ones(target.structure.terms, np.float32))
 
 
 def by_chance(target: Target, rng: np.random.Generator, count: int) -> np.ndarray:

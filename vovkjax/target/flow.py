@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
 CONSTANT, AFFINE, EXPONENTIAL, SIGMOID, NONLINEAR = "constant affine exp sigmoid nonlinear".split()
+SCALE = "scale"  # the exponential of one affine number, where such numbers are held fixed
 
 _RESHAPING = frozenset(
     "broadcast_in_dim concatenate convert_element_type copy copy_p expand_dims pad reshape rev "
@@ -38,6 +40,15 @@ class Flow(NamedTuple):
     verbatim: frozenset[str] = frozenset()
 
 
+def flows(tree: Any) -> list[Flow]:
+    return jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Flow))
+
+
+def constant(tree: Any) -> bool:
+    """Whether no flow in ``tree`` depends on the parameters."""
+    return all(flow.form == CONSTANT for flow in flows(tree))
+
+
 @dataclass
 class Findings:
     """What a program does on its way. ``Structure`` describes the fields."""
@@ -48,7 +59,9 @@ class Findings:
     tests_for_nan: frozenset[str] = frozenset()
 
 
-def follow(closed: Any, inputs: Sequence[Flow], found: Findings) -> list[Flow]:
+def follow(
+    closed: Any, inputs: Sequence[Flow], found: Findings, hold_scales: bool = False
+) -> list[Flow]:
     """The flow of each output. What else is met on the way is added to ``found``."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -60,7 +73,7 @@ def follow(closed: Any, inputs: Sequence[Flow], found: Findings) -> list[Flow]:
         name, arguments = eqn.primitive.name, read(eqn.invars)
         inner = list(jaxprs_in_params(eqn.params))
         if name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(arguments):
-            results = follow(inner[0], arguments, found)
+            results = follow(inner[0], arguments, found, hold_scales)
         else:
             columns = frozenset().union(*(a.columns for a in arguments))
             passed = arguments if name in _RESHAPING else []
@@ -68,6 +81,8 @@ def follow(closed: Any, inputs: Sequence[Flow], found: Findings) -> list[Flow]:
             form = _form(name, [a.form for a in arguments])
             if form == AFFINE and not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
                 form = NONLINEAR  # rounding
+            if hold_scales and form == EXPONENTIAL and eqn.outvars[0].aval.size == 1:
+                form = SCALE
             result = Flow(form, columns, verbatim)
             if name in _LOOKUPS:
                 found.indices.extend(arguments[1:])
@@ -91,8 +106,10 @@ def _form(name: str, forms: list[str]) -> str:
     only_first = all(form == CONSTANT for form in forms[1:])
     if name in _RESHAPING and len(forms) == 1 or name in _LOOKUPS and only_first:
         return forms[0]
-    if name == "mul" and varying == [EXPONENTIAL]:  # an exposure times a rate
-        return EXPONENTIAL
+    if name == "mul" and varying in ([EXPONENTIAL], [SCALE]):  # as an exposure times a rate
+        return varying[0]
+    if name == "mul" and sorted(varying) == [AFFINE, SCALE]:
+        return AFFINE
     if any(form != AFFINE for form in varying):
         return NONLINEAR
     if name in _LINKS:

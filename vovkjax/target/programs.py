@@ -141,6 +141,8 @@ def in_blocks(fn: Callable[..., Any], width: int, *batch: Any) -> Any:
         index = np.minimum(np.arange(start, start + width), count - 1)
         return fn(*(array[index] for array in batch))
 
+    if count < width:
+        return jax.tree.map(lambda part: part[:count], block(0))
     blocks = in_parallel(block, range(0, count, width))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)
 

@@ -9,29 +9,18 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpyro.distributions as dist
 
 from vovkjax.errors import ModelError
 from vovkjax.models.run import Run
 from vovkjax.models.sites import MAX_DIM
 from vovkjax.scores import unwrap
-from vovkjax.target.flow import AFFINE, CONSTANT, EXPONENTIAL, SIGMOID, Findings, Flow, follow
+from vovkjax.target.concavity import is_concave, parameters
+from vovkjax.target.flow import AFFINE, CONSTANT, Findings, Flow, constant, flows, follow
 from vovkjax.target.losses import by_row, outcome_scores, site_losses
 from vovkjax.target.programs import Program
 
 ANY_POINT = jax.ShapeDtypeStruct((MAX_DIM,), np.float64)
 """A flat vector that is long enough for a model whose size is not yet known."""
-
-# The log density is concave if this parameter has this form and the others are constant.
-_CONCAVE: dict[type, tuple[str, str]] = {
-    **dict.fromkeys((dist.Normal, dist.Laplace, dist.Logistic), ("loc", AFFINE)),
-    dist.MultivariateNormal: ("loc", AFFINE),
-    **dict.fromkeys((dist.BernoulliLogits, dist.BinomialLogits), ("logits", AFFINE)),
-    **dict.fromkeys((dist.CategoricalLogits, dist.GeometricLogits), ("logits", AFFINE)),
-    **dict.fromkeys((dist.BernoulliProbs, dist.BinomialProbs), ("probs", SIGMOID)),
-    **dict.fromkeys((dist.Poisson, dist.Exponential), ("rate", EXPONENTIAL)),
-}
-_CONVEX_IN_LOCATION = ("squared_error", "absolute", "pinball", "crps")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +35,7 @@ class Structure:
         improper: the latent sites whose prior has infinite mass.
         hierarchical: the latent sites whose scale is a parameter, and which can be decentred.
         concave: whether the log posterior is known to be concave, and so has one mode.
+        concave_given_scales: whether it is once its scale parameters are held fixed.
         deterministic: the deterministic sites, less those that hold a value for each row.
         direct: whether the draws are just slices of the flat vector.
         moving_support: the observed sites whose support may depend on the parameters.
@@ -68,6 +58,7 @@ class Structure:
     improper: tuple[str, ...]
     hierarchical: frozenset[str]
     concave: bool
+    concave_given_scales: bool
     deterministic: tuple[str, ...]
     direct: bool
     moving_support: frozenset[str]
@@ -100,7 +91,7 @@ def _outline(run: Run, loss: Any, n: int | None) -> dict[str, Any]:
         "prior": run.log_prior,
         "losses": losses,
         "terms": by_row(losses, n),
-        "parameters": {name: _parameters(site.distribution) for name, site in run.sites.items()},
+        "parameters": {name: parameters(site.distribution) for name, site in run.sites.items()},
         "forecast": {
             name: jax.tree.leaves(unwrap(o.distribution)[0]) for name, o in run.outcomes.items()
         },
@@ -115,15 +106,6 @@ def _outline(run: Run, loss: Any, n: int | None) -> dict[str, Any]:
         "values": {name: site.value for name, site in run.latents.items()},
         "deterministic": run.deterministic,
     }
-
-
-def _parameters(distribution: dist.Distribution) -> dict[str, Any]:
-    base = unwrap(distribution)[0]
-    if type(base) is dist.Delta:
-        return {"loc": base.v}
-    if type(base) is dist.MultivariateNormal:
-        return {"loc": base.loc, "scale": base.scale_tril}
-    return {p: getattr(base, p) for p in base.arg_constraints} if type(base) in _CONCAVE else {}
 
 
 def analyse(
@@ -145,29 +127,16 @@ def analyse(
     scores = outcome_scores(run.outcomes, loss)
     inputs = [Flow(CONSTANT, frozenset({name}), frozenset({name})) for name in sorted(arrays)]
     found = Findings()
-    outputs = follow(program.jaxpr, [Flow(AFFINE), *inputs], found)
-    flow = jax.tree.unflatten(jax.tree.structure(program.shapes), outputs)
-
-    def flows(tree: Any) -> list[Flow]:
-        return jax.tree.leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Flow))
+    flow, scales_held = (
+        jax.tree.unflatten(
+            jax.tree.structure(program.shapes),
+            follow(program.jaxpr, [Flow(AFFINE), *inputs], found, hold_scales),
+        )
+        for hold_scales in (False, True)
+    )
 
     def columns(tree: Any) -> frozenset[str]:
         return frozenset(rows) & frozenset().union(*(f.columns for f in flows(tree)))
-
-    def constant(tree: Any) -> bool:
-        return all(f.form == CONSTANT for f in flows(tree))
-
-    def concave(name: str, distribution: dist.Distribution, score: str) -> bool:
-        kind = type(unwrap(distribution)[0])
-        if score == "log":
-            moving, form = _CONCAVE.get(kind, ("", ""))
-        elif kind in (dist.Normal, dist.Delta) and score.startswith(_CONVEX_IN_LOCATION):
-            moving, form = "loc", AFFINE
-        else:
-            return False
-        given = flow["parameters"][name]
-        others = [value for parameter, value in given.items() if parameter != moving]
-        return bool(moving) and given[moving].form in (form, CONSTANT) and constant(others)
 
     if constant(flow["terms"]):
         raise ModelError(
@@ -191,18 +160,6 @@ def analyse(
             f"{next(iter(scores.values())).name} loss is bounded, so no posterior exists. "
             "Give the site a proper prior."
         )
-    concave_prior = not run.prior_factors and all(
-        flow["values"][name].form == AFFINE
-        and (site.improper or concave(name, site.distribution, "log"))
-        for name, site in run.latents.items()
-    )
-    concave_loss = all(
-        name in scores
-        and scores[name].built_in
-        and constant(flow["rest"][name])
-        and concave(name, o.distribution, scores[name].name)
-        for name, o in run.outcomes.items()
-    )
     latent_per_row = any(n in site.value.shape for site in run.latents.values())
     baked = any(name not in arrays for name in rows)
 
@@ -222,7 +179,8 @@ def analyse(
         terms=program.shapes["terms"].shape[0],
         improper=improper,
         hierarchical=frozenset(name for name in run.latents if not constant(flow["spread"][name])),
-        concave=concave_prior and concave_loss,
+        concave=is_concave(run, scores, flow),
+        concave_given_scales=is_concave(run, scores, scales_held),
         deterministic=deterministic,
         direct=not deterministic and all(s.value is s.coordinates for s in run.latents.values()),
         moving_support=frozenset(name for name in scores if not constant(flow["support"][name])),

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -107,7 +107,7 @@ class Target:
 
     def width(self, most: int) -> int:
         """How many points to evaluate together: a power of two that memory allows."""
-        return int(np.clip(2 ** int(np.log2(_BLOCK / self.structure.terms)), min(8, most), most))
+        return min(max(1 << (_BLOCK // self.structure.terms).bit_length() >> 1, 8), most)
 
     def with_rows(self, rows: Mapping[str, np.ndarray]) -> Target:
         """The same problem on other rows, as the model function stands now."""
@@ -168,8 +168,12 @@ class Target:
         compiled = program.compiled(
             (fn, static), lambda: lambda operands, *a: fn(Density(program, operands), *static, *a)
         )
-        operands = Operands(self.arrays, self.dtype(self.eta), self.offsets)  # type: ignore[arg-type]
-        return partial(self._call, compiled, operands)
+        return partial(self._call, compiled, self._operands)
+
+    @cached_property
+    def _operands(self) -> Operands:
+        with precision(self.dtype):
+            return Operands(self.arrays, *jax.device_put((self.dtype(self.eta), self.offsets)))
 
     def evaluate(self, view: View, z: np.ndarray, width: int, *, from_key: bool = False) -> Any:
         """The view at each point, stacked."""
@@ -179,13 +183,10 @@ class Target:
         return in_blocks(lambda block: self._call(compiled, block, arrays), width, z)
 
     def _call(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
-        def cast(leaf: Any) -> Any:
-            inexact = isinstance(leaf, float) or getattr(leaf, "dtype", None) == np.float64
-            return np.asarray(leaf, self.dtype) if inexact and not isinstance(leaf, Array) else leaf
-
+        # JAX rounds NumPy's float64 arguments to float32 itself where 64 bits are off.
         turn = _FACTORISING if self.structure.factorises else nullcontext()
-        with turn, precision(self.dtype), np.errstate(over="ignore"):
-            return jax.tree.map(np.asarray, compiled(*jax.tree.map(cast, arguments)))
+        with turn, precision(self.dtype):
+            return jax.tree.map(np.asarray, compiled(*arguments))
 
     def parts(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density of :meth:`prior_draws`, and the unnormalised log posterior."""
