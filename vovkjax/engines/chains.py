@@ -25,7 +25,10 @@ _STATISTICS = ("acceptance_rate", "diverging", "energy", "n_steps")
 
 
 class Chains:
-    """The chains' positions, with the frame, kernel and precision in which they move."""
+    """The chains' positions, with the frame, kernel and precision in which they move.
+
+    ``budget`` is the number of gradients after which they give up.
+    """
 
     def __init__(
         self,
@@ -34,10 +37,11 @@ class Chains:
         kernel: Hmc | Nuts,
         rng: np.random.Generator,
         progress: Progress,
-        ess: float = 0,
+        ess: float,
+        budget: float = np.inf,
     ) -> None:
         self.exact, self.frame, self.kernel = target, frame, kernel
-        self.rng, self.progress = rng, progress
+        self.rng, self.progress, self.ess, self.budget = rng, progress, ess, budget
         self.streams = rng.spawn(lanes())
         self.z = frame.draw(rng, kernel.chains(target, ess))
         self.target = fastest_precision(target, self.z)
@@ -55,6 +59,7 @@ class Chains:
         program = target.compile(type(kernel).program)
         room = 128 if target.dim <= 200 else 16
         work = len(self.z) * kernel.cost * target.dim * (target.structure.terms + target.dim)
+        self.budget -= steps * len(self.z) * kernel.cost
         stride = int(np.clip(_WORK / work, 1, room))
         u = np.split(self.frame.whiten(self.z), len(self.streams))
         values = np.split(self.values - target.shift, len(self.streams))
@@ -83,6 +88,11 @@ class Chains:
         joined = {name: np.concatenate(parts, axis=1) for name, parts in blocks.items()}
         return Move(*(joined.get(name) for name in Move._fields))
 
+    @property
+    def _affordable(self) -> float:
+        """How many more steps the budget allows."""
+        return self.budget / (len(self.z) * self.kernel.cost)
+
     def _examine(self, suspects: np.ndarray) -> None:
         """Proposals with no finite density may show a faulty model, or float32 giving out."""
         if len(suspects):
@@ -101,6 +111,8 @@ class Chains:
         self.progress.begin(f"warming up {self.kernel.name}")
         for number, steps in enumerate(_ROUNDS):
             steps = max(8, steps * 32 // max(len(self.z), 32))
+            if 8 * steps > self._affordable:
+                return
             moves, late = self.advance(steps), steps // 4
             usable = (moves.accepted & (moves.n_steps > 0))[:, late * (number > 0) :]
             pairs = (x[:, -usable.shape[1] :][usable] for x in (moves.site, moves.gradient))
@@ -120,12 +132,12 @@ class Chains:
             self.z[stuck], self.values[stuck] = self.z[donors], self.values[donors]
         return int(stuck.sum())
 
-    def sample(self, ess: float) -> Sample:
+    def sample(self) -> Sample:
         """Run until converged. Divergences or rounding errors mean starting again."""
         self.warm_up()
         for _ in range(3):
             used = self.target
-            sample = self._extend(ess)
+            sample = self._extend()
             if sample.failure and self.target is used:
                 break
             if used is not self.exact and not (self.target is used and self._accurate(sample)):
@@ -144,14 +156,15 @@ class Chains:
         index[:2] = values.argmin(), values.argmax()
         return agrees(values[index], self.exact.value_and_grad(z[index])[0])
 
-    def _extend(self, ess: float) -> Sample:
-        chains, dim = self.z.shape
+    def _extend(self) -> Sample:
+        (chains, dim), ess = self.z.shape, self.ess
         most = max(min(50 * max(ess, 4000), _MOST_VALUES / dim), 3 * ess) / chains
+        most = min(most, self._affordable)
         kept = ("u", "log_density", *_STATISTICS)
         self.progress.begin(f"sampling by {self.kernel.name}")
         used, parts = self.target, [self.advance(48, kept)]
         wanted = min(_length(parts[0].u, ess), max(500, 3 * ess / chains))
-        if parts[0].acceptance_rate.mean() < 0.05:
+        if parts[0].acceptance_rate.mean() < 0.05 or wanted > 2 * most:
             wanted = 0
         while True:
             length = sum(part.u.shape[1] for part in parts)
@@ -169,7 +182,7 @@ class Chains:
             )
             length, shortfall = length + steps, sample.convergence.shortfall(ess)
             late = length >= 500 or shortfall == np.inf
-            hopeless = length >= most or (late and not length * shortfall < 3 * most)
+            hopeless = length >= most or not wanted or (late and not length * shortfall < 3 * most)
             if not sample.failure or hopeless or self.target is not used:
                 return replace(sample, dtype=used.dtype)
             wanted = length * min(1.2 * shortfall, 4)

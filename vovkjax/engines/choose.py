@@ -21,7 +21,8 @@ from vovkjax.target.checks import check_quadrature
 from vovkjax.target.target import Target
 
 _OTHER_MODES = 0.003  # Laplace's masses are rough, so 1% would be too lax
-_SMC_FIRST = 30  # up to this many parameters, SMC is a better second try than NUTS
+_SMC_FIRST = 30  # up to this many parameters, SMC is a better second try than more patience
+_SMC_COST = 300  # about what it takes, in gradients for each effective draw
 _SMC_AT_MOST = 300  # and beyond this many, it is no rescue for chains that failed
 
 
@@ -98,21 +99,25 @@ class _Ladder:
             yield self._smc(scout=self._mass_beyond_modes())
         elif sampler != "auto":
             yield self._chains(Hmc if sampler == "hmc" else Nuts)
+        elif self.target.dim <= _SMC_FIRST and not self.target.structure.concave:
+            yield self._chains(Hmc, budget=_SMC_COST * max(self.ess, 4000))
+            yield self._smc(scout=True)
+            yield from self._patient_chains()
         else:
-            yield self._chains(Hmc)
-            nuts_first = self.target.dim > _SMC_FIRST and not self.beyond
-            if nuts_first:
-                yield self._chains(Nuts)
+            yield from self._patient_chains()
             if self.target.dim <= _SMC_AT_MOST:
                 yield self._smc(scout=not self.target.structure.concave)
-            if not nuts_first and not self.beyond:
-                yield self._chains(Nuts)
 
-    def _chains(self, kind: type[Hmc] | type[Nuts]) -> Sample:
+    def _patient_chains(self) -> Iterator[Sample]:
+        for kind in (Hmc, Nuts):
+            if not self.beyond:
+                yield self._chains(kind)
+
+    def _chains(self, kind: type[Hmc] | type[Nuts], budget: float = np.inf) -> Sample:
         """Chains that agree with each other can still all have missed the same mass."""
-        kernel = kind.start(self.target)
-        chains = Chains(self.target, self.frames[0], kernel, self.rng, self.progress, self.ess)
-        sample = chains.sample(self.ess)
+        kernel, frame = kind.start(self.target), self.frames[0]
+        chains = Chains(self.target, frame, kernel, self.rng, self.progress, self.ess, budget)
+        sample = chains.sample()
         if self.several:
             return replace(sample, failure="chains cannot be trusted to weigh several modes")
         if not self.target.structure.concave:

@@ -133,7 +133,7 @@ def check_nan(target: Target, suspects: np.ndarray, anchor: np.ndarray, common: 
     It cannot matter if the density has already vanished on the way there from ``anchor``. A NaN
     that is ``common`` under the prior is excused only by overflow.
     """
-    for suspect in suspects[np.isfinite(suspects).all(axis=1)][:4]:
+    for suspect in suspects[(np.abs(suspects) < _OVERFLOWING).all(axis=1)][:4]:
         if not _vanishes(target, anchor, suspect, _OVERFLOWING if common else _NEGLIGIBLE):
             raise undefined(target, suspect)
 
