@@ -234,3 +234,9 @@ def test_a_term_that_cannot_be_computed_is_named(frame, formula, message):
 def test_a_malformed_formula_is_refused(frame, formula):
     with pytest.raises(ModelError, match="formula"):
         glm(formula, "normal").bind(frame)
+
+
+def test_a_stray_space_makes_no_new_level(frame):
+    frame.loc[4, "g"] = " a"
+    with pytest.raises(DataError, match="'g' has ' a' in row 4.*spaces"):
+        glm("y ~ g", "poisson").bind(frame)

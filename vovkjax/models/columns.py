@@ -234,7 +234,13 @@ def levels_of(name: str, column: Any) -> np.ndarray:
     if text.any() and not text.all():
         odd = text if text.mean() <= 0.5 else ~text
         refuse(name, values, odd, "The column mixes text with other values; use one kind.")
-    return np.fromiter(sorted(set(values.flat)), dtype=object)
+    distinct = sorted(set(values.flat))
+    if text.any():
+        spellings = Counter(label.strip() for label in distinct)
+        if padded := {s for s in distinct if s != s.strip() and spellings[s.strip()] > 1}:
+            why = "It differs from another label only by spaces. Strip them, as with .str.strip()."
+            refuse(name, values, _where(padded.__contains__, values), why)
+    return np.fromiter(distinct, dtype=object)
 
 
 def codes(name: str, column: Any, levels: np.ndarray) -> np.ndarray:
