@@ -8,7 +8,7 @@ import numpy as np
 
 from vovkjax.engines.frame import Frame, refit
 from vovkjax.engines.hamiltonian import Move
-from vovkjax.engines.kernels import Hmc, Nuts
+from vovkjax.engines.kernels import MOST_DIVERGENT, Hmc, Nuts
 from vovkjax.engines.mixture import Mixture
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.sample import Sample, diagnosed
@@ -19,7 +19,6 @@ from vovkjax.target.target import Target
 
 _ROUNDS = (8, 16, 32, 32, 48, 64, 96, 128, 192)  # steps in each round of warm-up
 _WORK = 2e9  # rows × parameters × gradients in one call, which cannot be interrupted
-_MOST_DIVERGENT = 0.002
 _MOST_VALUES = 2e8  # draws × parameters that are worth holding in search of convergence
 _STATISTICS = ("acceptance_rate", "diverging", "energy", "n_steps")
 
@@ -143,7 +142,7 @@ class Chains:
             if used is not self.exact and not (self.target is used and self._accurate(sample)):
                 self._use_float64()
                 sample = replace(sample, failure="float32 rounding distorted the density")
-            elif (rate := sample.statistics["diverging"].mean()) > _MOST_DIVERGENT:
+            elif (rate := sample.statistics["diverging"].mean()) > MOST_DIVERGENT:
                 self.kernel = self.kernel.finer()
                 sample = replace(sample, failure=f"{rate:.1%} of the transitions diverged")
             else:

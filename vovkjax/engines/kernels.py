@@ -17,6 +17,7 @@ from vovkjax.engines.frame import Frame
 from vovkjax.engines.hamiltonian import Move, transition
 from vovkjax.target.target import Density, Target
 
+MOST_DIVERGENT = 0.002  # the share of transitions that may diverge, in warm-up and after it
 _QUARTER_TURN = np.pi / 2
 _MOST_KICKS = 256
 _FINE_EVERY = 8  # every so often, smaller steps free a chain from a tail or a stiff corner
@@ -103,7 +104,7 @@ class Hmc:
         """The cheapest number of kicks, a longer time if accepted moves go too short a way, and
         whether the kernel was already good enough."""
         rate = np.clip(moves.acceptance_rate[:, 1:].mean(), 0.02, 0.995)
-        diverged = moves.diverging.mean() > 0.002
+        diverged = moves.diverging.mean() > MOST_DIVERGENT
         least = self.kicks + 1 + self.kicks // 3 if diverged else self.kicks // 2
         options = np.arange(max(least, self.fewest), 4 * self.kicks + 3)
         # The energy error is about Normal, with an sd in proportion to the squared step.
@@ -178,7 +179,7 @@ class Nuts:
 
     def tuned(self, moves: Move, sluggishness: float) -> tuple[Nuts, bool]:
         rate = float(moves.acceptance_rate.mean())
-        diverged = moves.diverging.mean() > 0.002
+        diverged = moves.diverging.mean() > MOST_DIVERGENT
         factor = np.clip(np.sqrt(0.13 / max(1 - rate, 1e-3)), 0.3, 0.7 if diverged else 1.6)
         tuned = Nuts(self.step_size * float(factor), float(moves.n_steps.max(axis=0).mean()))
         return tuned, bool(0.75 < rate < 0.96 and not diverged)
