@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python -m
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.installed
 	$(RUN) vovkjax
 
 test: $(VENV)/.installed-test
-	$(RUN) pytest -n 2 --dist loadfile
+	$(RUN) pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.installed-test
+	$(RUN) pytest -n 2 --dist loadfile -m slow
 
 lint: $(VENV)/.installed-test
 	$(RUN) ruff check .

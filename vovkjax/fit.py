@@ -6,12 +6,12 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from vovkjax.engines.progress import Progress
 from vovkjax.errors import ModelError
 from vovkjax.models.model import Model, as_model
+from vovkjax.options import generator
 from vovkjax.results.posterior import Posterior
 from vovkjax.scores import log
 from vovkjax.target.checks import checked
@@ -58,7 +58,7 @@ def fit(
         raise ValueError(f"sampler must be one of {', '.join(SAMPLERS)}; got {sampler!r}.")
     if isinstance(ess, bool) or not isinstance(ess, numbers.Real) or not 0 < float(ess) < np.inf:
         raise ValueError(f"ess must be a positive number; got {ess!r}.")
-    rate, rng = 1.0 if eta is None else learning_rate(eta), _generator(seed)
+    rate, rng = 1.0 if eta is None else learning_rate(eta), generator(seed)
     with one_blas_thread(), Progress(progress) as shown:
         target = checked(build(as_model(model).bind(data), loss, rate))
         if eta is None:
@@ -69,16 +69,6 @@ def fit(
                 f"Ask for at most {int(_MOST_VALUES / target.dim)}."
             )
         return Posterior(draw(target, sampler, ess, rng, shown), int(rng.integers(2**63)))
-
-
-def _generator(seed: Any) -> np.random.Generator:
-    if isinstance(seed, jax.Array):
-        is_key = jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
-        seed = np.asarray(jax.random.key_data(seed) if is_key else seed).tolist()
-    try:
-        return np.random.default_rng(seed)
-    except (TypeError, ValueError):
-        raise ValueError(f"seed must be an integer from 0, or a JAX key; got {seed!r}.") from None
 
 
 def _require_log_loss(target: Target) -> None:
