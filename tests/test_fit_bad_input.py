@@ -137,7 +137,7 @@ def test_smc_under_a_cauchy_prior_and_its_stage_cap(monkeypatch):
     model = stated(dist.Cauchy(), lambda t: 2 * (t - 2) ** 2)
     post = vj.fit(model, {}, eta=1, sampler="smc", seed=0)
     assert_quadrature(post, lambda t: stats.cauchy.pdf(t) * np.exp(-2 * (t - 2) ** 2), -5, 9)
-    monkeypatch.setattr("vovkjax.engines.smc.MOST_STAGES", 0)
+    monkeypatch.setattr("vovkjax.engines.tempering.MOST_STAGES", 0)
     with pytest.raises(vj.ConvergenceError, match="SMC stopped after 0 stages"):
         vj.fit(model, {}, eta=1, sampler="smc", seed=0)
 

@@ -69,13 +69,12 @@ def _attempts(
     else:
         notes.append("no other mode found")
     frames = [mode.frame for mode in modes.found]
-    if not target.decentred:
-        yield from _Ladder(target, frames, modes, ess, rng, progress).climb(sampler)
-        return
-    for form, shapes in forms(target, frames, rng, progress):
+    options = forms(target, frames, rng, progress) if target.decentred else [(target, frames)]
+    for form, shapes in options:
         if form.decentred:
             notes.append(f"decentred {', '.join(sorted(form.decentred))}")
-        yield from _Ladder(form, shapes, modes, ess, rng, progress).climb(sampler)
+        for sample in _Ladder(form, shapes, modes, ess, rng, progress).climb(sampler):
+            yield replace(sample, modes=tuple(shapes))
 
 
 @dataclass

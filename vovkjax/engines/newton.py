@@ -12,7 +12,7 @@ import numpy as np
 
 from vovkjax.engines.frame import Frame
 from vovkjax.errors import ModelError
-from vovkjax.scores import log
+from vovkjax.target.names import coordinate_names
 from vovkjax.target.target import Target
 
 _FINE, _COARSE = 1e-4, 1.0  # differencing steps, in standard deviations
@@ -142,7 +142,7 @@ def _refuse_runaway(target: Target, z: np.ndarray, value: float, step: np.ndarra
 
 def _refuse_plateau(target: Target, frame: Frame) -> None:
     """A loss of the user's own may be bounded. Then the density levels off, however low."""
-    if target.structure.incurred or any(s != log for s in target.scores.values()):
+    if not target.is_likelihood:
         positions = target.split(np.arange(target.dim))
         index = np.concatenate([positions[name].ravel() for name in target.structure.improper])
         axes = (np.eye(target.dim) * np.linalg.norm(frame.scale, axis=1))[index]
@@ -152,14 +152,19 @@ def _refuse_plateau(target: Target, frame: Frame) -> None:
             raise no_posterior(target, axes[level][0])
 
 
+def describe(target: Target, direction: np.ndarray) -> str:
+    """A direction in words, such as ``+1 beta[x] -0.5 beta[z]``."""
+    direction = direction / np.abs(direction).max()
+    names = coordinate_names(target)
+    largest = sorted(np.argsort(-np.abs(direction))[:8])
+    return " ".join(f"{direction[i]:+.3g} {names[i]}" for i in largest if abs(direction[i]) > 1e-4)
+
+
 def no_posterior(target: Target, direction: np.ndarray) -> ModelError:
     """The error for a density that does not fall along ``direction``."""
-    direction = direction / direction[np.abs(direction).argmax()]
-    names = target.structure.coordinate_names()
-    largest = sorted(np.argsort(-np.abs(direction))[:8])
-    terms = [f"{direction[i]:+.3g} {names[i]}" for i in largest if abs(direction[i]) > 1e-4]
+    along = describe(target, direction * np.sign(direction[np.abs(direction).argmax()]))
     return ModelError(
-        f"No posterior exists: the density is flat along the direction {' '.join(terms)}, and the "
+        f"No posterior exists: the density is flat along the direction {along}, and the "
         f"prior of {', '.join(map(repr, target.structure.improper))} is improper. Give it a proper "
         "prior, or remove the redundant column."
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vovkjax.engines.diagnostics import MAX_R_HAT, Convergence, convergence, scalars
+from vovkjax.engines.frame import Frame
 from vovkjax.engines.mixture import Mixture
 from vovkjax.target.target import Target
 
@@ -22,6 +23,7 @@ class Sample:
         shape: a mixture that roughly matches the draws.
         dtype: the precision in which the sampler ran.
         notes: how the sampler was chosen, in words.
+        modes: those that the search found, if it ran.
     """
 
     target: Target
@@ -34,6 +36,7 @@ class Sample:
     failure: str
     dtype: type = np.float64
     notes: tuple[str, ...] = ()
+    modes: tuple[Frame, ...] = ()
 
 
 def diagnosed(

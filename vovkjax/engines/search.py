@@ -40,9 +40,9 @@ class Modes(NamedTuple):
 
 def find_modes(target: Target, rng: np.random.Generator, progress: Progress) -> Modes:
     progress.begin("finding modes")
-    small = _thinned(target, rng)
+    small = thinned(target, rng)
     if target.structure.concave:
-        modes = Modes([_first_mode(small, rng)])
+        modes = Modes([first_mode(small, rng)])
     else:
         modes = _Search(small, rng, progress, exact=small is target).run()
     if small is target:
@@ -53,7 +53,7 @@ def find_modes(target: Target, rng: np.random.Generator, progress: Progress) -> 
     return Modes(_ranked(found), modes.complete)
 
 
-def _thinned(target: Target, rng: np.random.Generator) -> Target:
+def thinned(target: Target, rng: np.random.Generator) -> Target:
     """A reweighted subset of many rows. It only suggests points, which all the rows then judge."""
     n, size = target.structure.terms, max(_SEARCH_ROWS, 80 * target.dim)
     if n < 4 * size or n != target.bound.n or target.baked or target.structure.improper:
@@ -66,7 +66,7 @@ def _thinned(target: Target, rng: np.random.Generator) -> Target:
     return replace(small, eta=target.eta * n / size) if same else target
 
 
-def _first_mode(target: Target, rng: np.random.Generator, tolerance: float = 0.1) -> Mode:
+def first_mode(target: Target, rng: np.random.Generator, tolerance: float = 0.1) -> Mode:
     frame = Frame(starting_point(target, rng), np.eye(target.dim))
     if target.dim > 200:  # Far from the mode, a Newton step is not worth its d gradients.
         u = ascend(target, frame, np.zeros((1, target.dim)), 200)[0][0]
@@ -90,12 +90,12 @@ class _Search:
         self.climbs = 0
         surrogate = target.surrogate()
         if surrogate is target:
-            self.modes.append(rough := _first_mode(target, rng))
+            self.modes.append(rough := first_mode(target, rng))
         else:
             try:
-                rough = _first_mode(surrogate, rng, tolerance=1.0)
+                rough = first_mode(surrogate, rng, tolerance=1.0)
             except ValueError:  # Log loss is undefined or infinite here, so go without it.
-                surrogate, rough = target, _first_mode(target, rng)
+                surrogate, rough = target, first_mode(target, rng)
         self.frame, self.margin = rough.frame, _IRRELEVANT
         if not exact:  # A subset tells which mode is best only to within its sampling error.
             losses = np.nan_to_num(target.losses(rough.frame.mean), posinf=0, neginf=0)
@@ -123,7 +123,7 @@ class _Search:
             ]
             self._explore(np.concatenate([*scattered, self._fits(np.concatenate(subsets))]))
             if not self.modes:
-                self.modes.append(_first_mode(target, rng))
+                self.modes.append(first_mode(target, rng))
             for mode in self._weighty()[: 1 if attempt == 0 else 3]:
                 z = mode.frame.mean
                 kin = [self.frame.whiten(starts.by_symmetry(target, rng, 4 if bounded else 8, z))]

@@ -1,4 +1,4 @@
-"""The loop of tempered sequential Monte Carlo: reweight, resample, move."""
+"""Tempering from a reference distribution to the posterior."""
 
 from __future__ import annotations
 
@@ -7,24 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, softmax
 
 from vovkjax.engines.mixture import Mixture
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.smc_moves import Reference, Stage, sweep, tempered
+from vovkjax.engines.tempering import next_beta, temper
 from vovkjax.target.checks import check_nan, undefined
 from vovkjax.target.target import Target
 
-MOST_STAGES = 300
 _MOST_SETTLING = 12
-
-
-class Stalled(Exception):
-    """Tempering stopped short of the full eta."""
-
-    def __init__(self, stages: int, beta: float, z: np.ndarray) -> None:
-        super().__init__(f"SMC stopped after {stages} stages, at {beta:.3g} of eta")
-        self.z = z
 
 
 class Annealed(NamedTuple):
@@ -52,35 +43,9 @@ class Annealer:
     ) -> Annealed:
         """Reweight, resample and move, along ``plan`` or else adaptively."""
         z = self._draw(reference, runs * size)
-        log_reference, log_density = self._densities(reference, z)
-        self._check_start(z, log_reference, log_density)
-        dim, flat = z.shape[1], "flat" in self.target.smoothness
-        stage = Stage(0.0, reference.mixture, 2 / dim**0.5, dim**-0.25, int(not flat), 0)
-        stages: list[Stage] = []
-        log_normalizers = np.zeros(runs)
-        while stage.beta < 1:
-            with np.errstate(invalid="ignore"):
-                ratio = log_density - log_reference
-            ratio = np.where(np.isfinite(ratio), ratio, -np.inf).reshape(runs, size)
-            if len(stages) == MOST_STAGES or not np.isfinite(ratio).any(axis=1).all():
-                raise Stalled(len(stages), stage.beta, z.reshape(runs, size, dim))
-            # The prior's part of the reference may well all be lost in the first stage.
-            keep = 0.5 * (1 - reference.share if not stages and reference.share < 1 else 1)
-            beta = plan[len(stages)].beta if plan else _next_beta(ratio.ravel(), stage.beta, keep)
-            log_weights = (beta - stage.beta) * ratio
-            log_normalizers += logsumexp(log_weights, axis=1) - np.log(size)
-            index = _resample(self.rng, log_weights)
-            self.progress.advance(beta - stage.beta)
-            z, value = z[index], tempered(log_reference[index], log_density[index], beta)
-            if plan:
-                stage = plan[len(stages)]
-            else:
-                stage = stage._replace(beta=beta, proposal=stage.proposal.fitted(z))
-            z, stage = self._move(reference, stage, z, value, adapt=not plan)
-            log_reference, log_density = self._densities(reference, z)
-            stages.append(stage)
-        shape = (runs, size)
-        return Annealed(z.reshape(*shape, dim), log_density.reshape(shape), log_normalizers, stages)
+        path = _Annealing(self, reference, plan, z)
+        z, log_normalizers = temper(path, z.reshape(runs, size, -1), self.rng)
+        return Annealed(z, path.log_density.reshape(runs, size), log_normalizers, path.stages)
 
     def settle(self, reference: Reference, annealed: Annealed, ess: float) -> Mixture | None:
         """None if further moves leave the particles' distribution as it is; otherwise a fit to
@@ -151,29 +116,41 @@ def _sides(z: np.ndarray, excess: np.ndarray) -> np.ndarray:
     return np.sign(x - np.median(x, axis=0))
 
 
-def _next_beta(ratio: np.ndarray, beta: float, keep: float) -> float:
-    """The highest temperature at which the weights' ESS is ``keep`` of the live particles."""
-    ratio = ratio[np.isfinite(ratio)]
-    ratio = ratio - ratio.max()
+class _Annealing:
+    """The path from a reference to the posterior. All runs share its temperatures and moves."""
 
-    def enough(step: float) -> bool:
-        weights = np.exp(step * ratio)
-        return weights.sum() ** 2 >= keep * len(ratio) * (weights @ weights)
+    def __init__(
+        self, annealer: Annealer, reference: Reference, plan: Sequence[Stage] | None, z: np.ndarray
+    ) -> None:
+        self.annealer, self.reference, self.plan = annealer, reference, plan
+        self.log_reference, self.log_density = annealer._densities(reference, z)
+        annealer._check_start(z, self.log_reference, self.log_density)
+        dim, flat = z.shape[1], "flat" in annealer.target.smoothness
+        self.stage = Stage(0.0, reference.mixture, 2 / dim**0.5, dim**-0.25, int(not flat), 0)
+        self.stages: list[Stage] = []
 
-    if enough(1 - beta):
-        return 1.0
-    low, high = np.log(max(1e-300, 1e-12 * beta)), np.log(1 - beta)
-    for _ in range(20):
-        middle = (low + high) / 2
-        low, high = (middle, high) if enough(np.exp(middle)) else (low, middle)
-    return beta + float(np.exp(low))
+    def log_ratio(self, z: np.ndarray) -> np.ndarray:
+        return (self.log_density - self.log_reference).reshape(z.shape[:2])
 
+    def step(self, ratio: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        if self.plan:
+            return np.full_like(beta, self.plan[len(self.stages)].beta)
+        # The prior's part of the reference may well all be lost in the first stage.
+        share = self.reference.share
+        keep = 0.5 * (1 - share if not self.stages and share < 1 else 1)
+        return np.full_like(beta, next_beta(ratio.reshape(1, -1), beta[:1], keep)[0])
 
-def _resample(rng: np.random.Generator, log_weights: np.ndarray) -> np.ndarray:
-    """Systematic resampling within each run. Copies stay side by side, so that what remains of
-    their kinship shows as autocorrelation."""
-    runs, size = log_weights.shape
-    edges = softmax(log_weights, axis=1).cumsum(axis=1)
-    edges = edges / edges[:, -1:] + np.arange(runs)[:, None]
-    points = (np.arange(runs * size).reshape(runs, size) + rng.random((runs, 1))) / size
-    return np.searchsorted(edges.ravel(), points.ravel(), side="right")
+    def move(self, z: np.ndarray, parents: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        annealer, points = self.annealer, z.reshape(len(parents), -1)
+        annealer.progress.advance(beta[0] - self.stage.beta)
+        value = tempered(self.log_reference[parents], self.log_density[parents], beta[0])
+        if self.plan:
+            stage = self.plan[len(self.stages)]
+        else:
+            stage = self.stage._replace(beta=beta[0], proposal=self.stage.proposal.fitted(points))
+        points, self.stage = annealer._move(
+            self.reference, stage, points, value, adapt=not self.plan
+        )
+        self.log_reference, self.log_density = annealer._densities(self.reference, points)
+        self.stages.append(self.stage)
+        return points.reshape(z.shape)

@@ -15,8 +15,9 @@ from vovkjax.engines.frame import Frame
 from vovkjax.engines.mixture import Mixture, around
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.sample import Sample, diagnosed
-from vovkjax.engines.smc import Annealer, Stalled
+from vovkjax.engines.smc import Annealer
 from vovkjax.engines.smc_moves import Reference
+from vovkjax.engines.tempering import Stalled
 from vovkjax.target.target import Target
 
 _RUNS = 8

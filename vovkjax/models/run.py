@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
-from vovkjax.scores import unwrap
+from vovkjax.scores.wrappers import entry_shape, unwrap
 
 STAND_IN = 10.0
 """The sd of the Normal that stands in for a prior which cannot be drawn from."""
@@ -44,10 +44,16 @@ class Latent(NamedTuple):
         return self.distribution.log_prob(self.value)
 
     @property
+    def own(self) -> Array:
+        """The value, in as many numbers as it has freedom: a simplex drops its last entry, and
+        any other value with more entries than coordinates is left as its coordinates."""
+        if is_simplex(self.distribution):
+            return self.value[..., :-1]
+        return self.value if self.value.shape == self.coordinates.shape else self.coordinates
+
+    @property
     def improper(self) -> bool:
-        support = self.distribution.support
-        while isinstance(support, constraints.independent):
-            support = support.base_constraint
+        support = _entry_support(self.distribution)
         bounded = isinstance(support, constraints.interval) or any(
             support is c for c in (constraints.simplex, constraints.corr_cholesky)
         )
@@ -127,12 +133,35 @@ class Run:
         ]
         return sum(terms, jnp.zeros(()))
 
+    def weighted(self, weights: Array) -> Run:
+        """The same run with each row's losses multiplied by its weight."""
+        outcomes = {}
+        for name, outcome in self.outcomes.items():
+            fn = outcome.distribution
+            entries = entry_shape(fn, unwrap(fn)[0])
+            events = unwrap(fn)[0].event_dim
+            axes = max(len(entries), 0 if outcome.y is None else outcome.y.ndim - events)
+            scale = outcome.scale * weights.reshape(-1, *[1] * (axes - 1))
+            outcomes[name] = outcome._replace(scale=scale)
+        return replace(self, outcomes=outcomes)
+
     def flat(self, *, centred: bool = False) -> Array:
         """The flat vector of this run, or its counterpart with no site decentred."""
         parts = [
             s.value if centred and s.decentred else s.coordinates for s in self.latents.values()
         ]
         return jnp.concatenate([jnp.ravel(part) for part in parts])
+
+
+def _entry_support(fn: Distribution) -> constraints.Constraint:
+    support = fn.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def is_simplex(fn: Distribution) -> bool:
+    return _entry_support(fn) is constraints.simplex
 
 
 def _is_flat(fn: Distribution) -> bool:

@@ -21,7 +21,7 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from vovkjax.errors import ModelError
-from vovkjax.models.run import STAND_IN, Latent, Outcome, Run, can_draw, standard
+from vovkjax.models.run import STAND_IN, Latent, Outcome, Run, can_draw, is_simplex, standard
 from vovkjax.scores import unwrap
 
 MAX_DIM = 5000
@@ -51,12 +51,14 @@ def run(
     key: Array | None = None,
     factors: str | None = None,
     decentred: Collection[str] = (),
+    own: bool = False,
 ) -> Run:
     """Execute the model at ``z``, which may be longer than it needs, or at a prior draw.
 
-    A site named in ``decentred`` takes the value loc + scale · coordinates.
+    A site named in ``decentred`` takes the value loc + scale · coordinates. With ``own``, ``z``
+    holds the model's own values, as :attr:`Latent.own` gives them.
     """
-    with _Parameters(z, key, decentred) as parameters, handlers.trace() as trace:
+    with _Parameters(z, key, decentred, own) as parameters, handlers.trace() as trace:
         model()
     found = Run({}, {}, {}, {}, {})
     for name, site in trace.items():
@@ -108,9 +110,11 @@ class _Placed(NamedTuple):
 class _Parameters(handlers.substitute):
     """Gives each latent site the next entries of ``z``, or a draw from its prior."""
 
-    def __init__(self, z: Array | None, key: Array | None, decentred: Collection[str]) -> None:
+    def __init__(
+        self, z: Array | None, key: Array | None, decentred: Collection[str], own: bool
+    ) -> None:
         super().__init__(substitute_fn=self._value)
-        self.z, self.key, self.decentred = z, key, decentred
+        self.z, self.key, self.decentred, self.own = z, key, decentred, own
         self.placed: dict[str, _Placed] = {}
         self._starts: dict[str, int] = {}
         self._used = 0
@@ -169,6 +173,11 @@ class _Parameters(handlers.substitute):
             else:
                 value = base.loc + base.scale * coordinates
             placed = _Placed(coordinates, jnp.zeros(()))
+        elif self.own and (is_simplex(fn) or transform.forward_shape(shape) == shape):
+            value = coordinates
+            if is_simplex(fn):
+                value = jnp.concatenate([value, 1 - value.sum(axis=-1, keepdims=True)], axis=-1)
+            placed = _Placed(coordinates, jnp.where(fn.support(value), 0.0, -jnp.inf))
         else:
             value = transform(coordinates)
             placed = _Placed(coordinates, transform.log_abs_det_jacobian(coordinates, value))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,28 +13,10 @@ from vovkjax.engines.sample import Sample
 from vovkjax.errors import ModelError
 from vovkjax.models.run import Run
 from vovkjax.target.losses import site_losses
+from vovkjax.target.names import labelled_axes
 from vovkjax.target.target import Target
 
 _MOST_POINTWISE = 5e8  # draws × losses, which is 4 GB
-
-
-def labelled_axes(target: Target, site: str, shape: Sequence[int]) -> dict[str, Sequence[Any]]:
-    """Dimension name -> labels, for each axis of a site.
-
-    An axis takes the name of its plate, and the levels of the one categorical index that fits it.
-    """
-    bound, structure = target.bound, target.structure
-    given = bound.labels.get(site, {})
-    if tuple(map(len, given.values())) == tuple(shape):
-        return dict(given)
-    levels = [bound.classes[name] for name in structure.verbatim_indexes & set(bound.classes)]
-    axes: dict[str, Sequence[Any]] = {}
-    for axis, size in enumerate(shape):
-        plate, length = structure.plates.get(site, {}).get(axis - len(shape), ("", None))
-        fitting = [labels.tolist() for labels in levels if len(labels) == length == size]
-        name = plate if length == size else f"{site}_dim_{axis}"
-        axes[name] = fitting[0] if len(fitting) == 1 else range(size)
-    return axes
 
 
 def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,10 +11,10 @@ import numpy as np
 from vovkjax.engines.diagnostics import scalars
 from vovkjax.engines.normalizer import log_normalizer
 from vovkjax.engines.sample import Sample
-from vovkjax.errors import ModelError
-from vovkjax.results.export import labelled_axes, to_arviz
+from vovkjax.results.export import to_arviz
 from vovkjax.results.predictive import Predictive
-from vovkjax.target.forecast import Forecasts, why_rows_interact
+from vovkjax.results.predictor import Predictor
+from vovkjax.target.names import scalar_names
 from vovkjax.target.programs import one_blas_thread
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class Posterior:
 
     def __init__(self, sample: Sample, seed: int) -> None:
         self._sample, self._seed = sample, seed
+        self._predictor = Predictor(sample.target, sample.z.reshape(-1, sample.target.dim))
         self.draws = dict(sample.draws)
         self.eta = sample.target.eta
         self.diagnostics = Diagnostics(
@@ -104,12 +105,8 @@ class Posterior:
         """One row per parameter: mean, sd, median, central 95% interval and diagnostics."""
         import pandas as pd
 
-        sample, names = self._sample, []
-        for site, value in sample.draws.items():
-            axes = list(labelled_axes(sample.target, site, value.shape[2:]).values())
-            for index in np.ndindex(value.shape[2:]):
-                labels = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
-                names.append(f"{site}[{labels}]" if index else site)
+        sample = self._sample
+        names = scalar_names(sample.target, {k: v.shape[2:] for k, v in sample.draws.items()})
         x = scalars(sample.draws).reshape(-1, len(names)).astype(float)
         low, median, high = np.quantile(x, [0.025, 0.5, 0.975], axis=0)
         columns = {"mean": x.mean(axis=0), "sd": x.std(axis=0, ddof=1)}
@@ -118,30 +115,13 @@ class Posterior:
         columns |= {"ess_bulk": found.ess_bulk.round(), "ess_tail": found.ess_tail.round()}
         return pd.DataFrame(columns | {"r_hat": found.r_hat}, index=names)
 
-    @cached_property
-    def _interaction(self) -> str | None:
-        return why_rows_interact(self._sample.target, self._sample.z[:2, -1])
-
     def predict(self, new: Any, site: str | None = None) -> Predictive:
         """The mixture over the draws of the model's forecast, for each row of ``new``.
 
         ``new`` needs no outcome column. ``site`` names an observed site where there are several,
         or a per-row deterministic site, which is then treated as a point forecast.
         """
-        target = self._sample.target
-        target.require_unchanged()
-        if self._interaction:
-            raise ModelError(
-                f"The model cannot predict new rows, because {self._interaction}. Prediction needs "
-                "rows that do not interact: compute lags and scalings in the data, or pass .draws "
-                "to numpyro.infer.Predictive with batch_ndims=2."
-            )
-        forecasts = Forecasts(target, self._sample.z.reshape(-1, target.dim), new, site)
-        return Predictive(
-            forecasts,
-            classes=target.bound.classes.get(forecasts.site),
-            encode=partial(target.bound.encode_outcome, forecasts.site),
-        )
+        return self._predictor.predict(new, site)
 
     def to_arviz(self, *, log_likelihood: bool = False, loss: bool = False) -> Any:
         """The draws, sampler statistics and observed data, in the installed ArviZ's container.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
@@ -15,6 +15,7 @@ from vovkjax.models.columns import refuse
 from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
 from vovkjax.target.checks import check_indices
+from vovkjax.target.losses import by_row
 from vovkjax.target.programs import precision
 from vovkjax.target.target import Target, as_integers
 
@@ -42,21 +43,35 @@ def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
     # A row paired with itself has its own mean, maximum and rank, which a larger subset may not.
     subsets = [np.array([i, i]) for i in rng.permutation(n)[:4]]
     subsets += [rng.permutation(n)[: min(n // 2, 64)]] * (n > 3)
-    for index, point in zip(subsets, cycle(z)):
+    part, at_points = whole, [whole.entries(point) for point in z]
+    for index, (point, expected) in zip(subsets, cycle(zip(z, at_points, strict=True))):
         try:
-            part = target.subset(index).surrogate()
+            if part is not whole and part.bound.n == len(index):
+                part = part.with_values({k: v[index] for k, v in target.bound.rows.items()})
+            else:
+                part = target.subset(index).surrogate()
         except (TypeError, ValueError, IndexError) as error:
             return f"it fails on a subset of its rows ({str(error).splitlines()[0].rstrip('.')})"
         if part.structure.shapes != whole.structure.shapes:
             return "it has a latent variable for each row"
         if part.structure.terms != len(index):
             return "its number of losses does not follow the number of rows"
-        priors = [list(t.entries(point)["priors"].values()) for t in (part, whole)]
-        if not _same(*priors):
+        found = part.entries(point)
+        if not _same(*(list(entries["priors"].values()) for entries in (found, expected))):
             return "its prior depends on the rows"
-        if not _same(part.losses(point), whole.losses(point)[index]):
+        losses = by_row(found["losses"], len(index), np)
+        if not _same(losses, by_row(expected["losses"], n, np)[index]):
             return "a row's loss depends on other rows, as with lags or centring inside the model"
     return None
+
+
+def require_separate_rows(target: Target, z: np.ndarray, job: str, remedy: str = "") -> None:
+    """Refuse ``job``, such as "Calibration", for a model whose rows interact."""
+    if why := why_rows_interact(target, z):
+        raise ModelError(
+            f"{job} needs rows that do not interact, and this model's do, because {why}. Compute "
+            f"lags and scalings in the data{remedy}."
+        )
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -133,8 +148,7 @@ class Forecasts:
             if self._blocks:  # Results are computed lazily, perhaps long after the call.
                 self._target.require_unchanged()
             self._blocks[len(index)] = self._target.with_rows(rows)
-        block = self._blocks[len(index)]
-        return replace(block, bound=replace(block.bound, rows=rows), _on_device={})
+        return self._blocks[len(index)].with_values(rows)
 
     def block(self, index: np.ndarray) -> dist.Distribution:
         """The distributions for these rows, with a leading axis of draws on every leaf."""

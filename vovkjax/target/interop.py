@@ -21,7 +21,8 @@ from vovkjax.scores import unwrap
 from vovkjax.target.checks import checked, refuse_impossible
 from vovkjax.target.losses import site_losses
 from vovkjax.target.start import starting_point
-from vovkjax.target.target import build, execute, site_values
+from vovkjax.target.target import build, execute
+from vovkjax.target.views import site_values
 
 
 def learning_rate(eta: Any) -> float:

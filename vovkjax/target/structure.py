@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from vovkjax.errors import ModelError
-from vovkjax.models.run import Run
+from vovkjax.models.run import Run, is_simplex
 from vovkjax.models.sites import MAX_DIM
 from vovkjax.scores import unwrap
 from vovkjax.target.concavity import is_concave, parameters
@@ -37,7 +37,9 @@ class Structure:
         concave: whether the log posterior is known to be concave, and so has one mode.
         concave_given_scales: whether it is once its scale parameters are held fixed.
         deterministic: the deterministic sites, less those that hold a value for each row.
-        direct: whether the draws are just slices of the flat vector.
+        constrained: the latent sites whose values are not just their slices of the flat vector.
+        value_shapes: latent site -> the shape of its value.
+        simplexes: the latent sites whose entries sum to one.
         moving_support: the observed sites whose support may depend on the parameters.
         needs: observed or deterministic site -> the columns that its forecast is computed from.
         indexes: the columns from which array indices are computed.
@@ -60,7 +62,9 @@ class Structure:
     concave: bool
     concave_given_scales: bool
     deterministic: tuple[str, ...]
-    direct: bool
+    constrained: frozenset[str]
+    value_shapes: dict[str, tuple[int, ...]]
+    simplexes: frozenset[str]
     moving_support: frozenset[str]
     needs: dict[str, frozenset[str]]
     indexes: frozenset[str]
@@ -76,13 +80,6 @@ class Structure:
     @property
     def dim(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
-
-    def coordinate_names(self) -> list[str]:
-        return [
-            f"{name}[{', '.join(map(str, index))}]" if index else name
-            for name, shape in self.shapes.items()
-            for index in np.ndindex(shape)
-        ]
 
 
 def _outline(run: Run, loss: Any, n: int | None) -> dict[str, Any]:
@@ -182,7 +179,9 @@ def analyse(
         concave=is_concave(run, scores, flow),
         concave_given_scales=is_concave(run, scores, scales_held),
         deterministic=deterministic,
-        direct=not deterministic and all(s.value is s.coordinates for s in run.latents.values()),
+        constrained=frozenset(k for k, s in run.latents.items() if s.value is not s.coordinates),
+        value_shapes={name: site.value.shape for name, site in run.latents.items()},
+        simplexes=frozenset(k for k, s in run.latents.items() if is_simplex(s.distribution)),
         moving_support=frozenset(name for name in scores if not constant(flow["support"][name])),
         needs={
             **{name: columns(flow["forecast"][name]) for name in scores},

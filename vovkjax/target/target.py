@@ -21,10 +21,14 @@ from vovkjax.errors import ModelError
 from vovkjax.models import sites
 from vovkjax.models.bound import Bound
 from vovkjax.models.run import Run
-from vovkjax.target.losses import by_row, scores_by_site, site_losses
+from vovkjax.target import views
+from vovkjax.target.losses import by_row, scores_by_site
 from vovkjax.target.programs import Program, in_blocks, precision
 from vovkjax.target.structure import Structure
 from vovkjax.target.survey import survey
+
+WEIGHT = "vovkjax weight"
+"""A column of this name is not passed to the model. It multiplies each row's losses."""
 
 _BLOCK = 2**21  # the most losses that one compiled call holds at once
 # Batched LAPACK calls wait on XLA's thread pool from inside it, so two at once can deadlock.
@@ -75,6 +79,8 @@ class Target:
     Attributes:
         baked: the arrays whose values the model needs while it is traced. They become constants.
         decentred: the sites whose coordinates are (value − loc) / scale.
+        own: whether points hold the model's own values. Outside the support, the density is not
+            finite.
         offsets: losses at some central point. Subtracted before summing, they keep float32 sums
             accurate; compiled code then sees the log density less ``shift``.
     """
@@ -85,6 +91,7 @@ class Target:
     structure: Structure
     baked: frozenset[str] = frozenset()
     decentred: frozenset[str] = frozenset()
+    own: bool = False
     dtype: type = np.float64
     offsets: np.ndarray | None = None
     _on_device: dict[type, dict[str, Array]] = field(default_factory=dict)
@@ -102,6 +109,11 @@ class Target:
         return {score.smoothness for score in self.scores.values()}
 
     @property
+    def is_likelihood(self) -> bool:
+        """Whether the loss is a negative log likelihood, so that eta = 1 is ordinary Bayes."""
+        return not self.structure.incurred and all(s == scores.log for s in self.scores.values())
+
+    @property
     def shift(self) -> float:
         return 0.0 if self.offsets is None else -self.eta * self.offsets.sum(dtype=np.float64)
 
@@ -113,7 +125,11 @@ class Target:
         """The same problem on other rows, as the model function stands now."""
         bound = replace(self.bound, rows=rows)
         structure = _survey(bound, self.loss, self.baked)
-        return Target(bound, self.loss, self.eta, structure, self.baked, self.decentred)
+        return Target(bound, self.loss, self.eta, structure, self.baked, self.decentred, self.own)
+
+    def with_values(self, rows: Mapping[str, np.ndarray]) -> Target:
+        """:meth:`with_rows` for rows of the same shapes and types, with no new trace."""
+        return replace(self, bound=replace(self.bound, rows=rows), offsets=None, _on_device={})
 
     def require_unchanged(self) -> None:
         """For callers that run the model function again, after a fit."""
@@ -125,7 +141,32 @@ class Target:
             )
 
     def subset(self, index: np.ndarray) -> Target:
-        return self.with_rows({name: column[index] for name, column in self.bound.rows.items()})
+        part = self.with_rows({name: column[index] for name, column in self.bound.rows.items()})
+        if self.bound.groups is None:
+            return part
+        groups = np.unique(self.bound.groups[index], return_inverse=True)[1]
+        return replace(part, bound=replace(part.bound, groups=groups))
+
+    def head(self, count: int) -> Target:
+        """The problem on the first rows alone, in arrays that keep their length and so compile
+        once for all counts. Those rows are repeated to fill them, and share out their weight."""
+        index = np.arange(self.structure.terms) % count
+        rows = {name: column[index] for name, column in self.bound.rows.items()}
+        part = self.with_rows(rows | {WEIGHT: 1 / np.bincount(index)[index]})
+        groups = np.unique(self.units[index], return_inverse=True)[1]
+        return replace(part, bound=replace(part.bound, groups=groups))
+
+    @property
+    def units(self) -> np.ndarray:
+        """Each row's independent unit, as a code from 0."""
+        groups = self.bound.groups
+        return np.arange(self.structure.terms) if groups is None else groups
+
+    def at(self, eta: float) -> Target:
+        return replace(self, eta=float(eta))
+
+    def in_own_coordinates(self) -> Target:
+        return replace(self, decentred=frozenset(), own=bool(self.structure.constrained))
 
     def without_decentring(self) -> Target:
         return replace(self, decentred=frozenset())
@@ -138,13 +179,13 @@ class Target:
 
     def program(self, view: View, *, from_key: bool = False) -> Program:
         """The view as a function of (z, arrays), or of (key, arrays) at a prior draw."""
-        key = (view, from_key, self.dtype, self.decentred, self.loss is _unbounded_loss)
+        key = (view, from_key, self.dtype, self.decentred, self.own, self.loss is _unbounded_loss)
         if key not in self.structure.programs:
 
             def traced(source: Array, arrays: dict[str, Array]) -> Any:
                 start = {"key": jax.random.wrap_key_data(source)} if from_key else {"z": source}
-                run = execute(self.bound, self.baked, arrays, decentred=self.decentred, **start)
-                return view(self, run)
+                form = {"decentred": self.decentred, "own": self.own}
+                return view(self, execute(self.bound, self.baked, arrays, **form, **start))
 
             source = np.zeros(2, np.uint32) if from_key else np.zeros(self.dim, self.dtype)
             with precision(self.dtype):
@@ -164,7 +205,7 @@ class Target:
 
     def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""
-        program = self.program(_density)
+        program = self.program(views.density)
         compiled = program.compiled(
             (fn, static), lambda: lambda operands, *a: fn(Density(program, operands), *static, *a)
         )
@@ -204,17 +245,27 @@ class Target:
         """The losses at one point: one per row, where each row has its own."""
         return by_row(self.entries(z)["losses"], self.bound.n, np)
 
+    def loss_matrix(self, z: np.ndarray) -> np.ndarray:
+        """Points × rows. Callers keep it small."""
+        return self.evaluate(views.losses, z, self.width(256))
+
     def entries(self, z: np.ndarray) -> dict[str, Any]:
-        """Everything that :func:`_entries` reports, at one point."""
-        return jax.tree.map(lambda leaf: leaf[0], self.evaluate(_entries, z[None], 1))
+        """Everything that :func:`views.entries` reports, at one point."""
+        return jax.tree.map(lambda leaf: leaf[0], self.evaluate(views.entries, z[None], 1))
 
     def prior_draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
         keys = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
-        return self.evaluate(_flat, keys, 256, from_key=True)
+        return self.evaluate(views.flat, keys, 256, from_key=True)
 
     def centred(self, z: np.ndarray) -> np.ndarray:
         """The same points in the coordinates of this target with no site decentred."""
-        return self.evaluate(_centred, z, 256)
+        return self.evaluate(views.centred, z, 256)
+
+    def own_values(self, z: np.ndarray) -> np.ndarray:
+        """The same points in the coordinates of :meth:`in_own_coordinates`."""
+        if self.own or not (self.structure.constrained or self.decentred):
+            return z
+        return self.evaluate(views.own, z, 256)
 
     def split(self, z: np.ndarray) -> dict[str, np.ndarray]:
         """Latent site -> its coordinates."""
@@ -226,10 +277,10 @@ class Target:
     def constrain(self, z: np.ndarray) -> dict[str, np.ndarray]:
         """Site -> values, for the latent sites and the deterministic ones that are not per row."""
         structure, points = self.structure, z.reshape(-1, self.dim)
-        if structure.direct and not self.decentred:
+        if not (structure.constrained or structure.deterministic or self.decentred):
             return self.split(z.copy())
         width = self.width(4096) if structure.deterministic else 4096 if self.dim < 200 else 256
-        values = self.evaluate(site_values, points, width)
+        values = self.evaluate(views.site_values, points, width)
         names = [*structure.shapes, *structure.deterministic]
         return {name: values[name].reshape(z.shape[:-1] + values[name].shape[1:]) for name in names}
 
@@ -273,8 +324,10 @@ def _traced(bound: Bound, baked: frozenset[str]) -> dict[str, np.ndarray]:
 def execute(bound: Bound, baked: frozenset[str], arrays: Any, **start: Any) -> Run:
     """Run the model on traced ``arrays``; ``start`` says at which parameters."""
     fixed = {k: v for k, v in {**bound.rows, **bound.constants}.items() if k in baked}
-    model = partial(bound.fn, **arrays, **fixed, **bound.static)
-    return sites.run(model, factors=bound.factors, **start)
+    given = {name: array for name, array in arrays.items() if name != WEIGHT}
+    model = partial(bound.fn, **given, **fixed, **bound.static)
+    run = sites.run(model, factors=bound.factors, **start)
+    return run.weighted(arrays[WEIGHT]) if WEIGHT in arrays else run
 
 
 def _survey(bound: Bound, loss: Any, baked: frozenset[str]) -> Structure:
@@ -293,31 +346,6 @@ def _survey(bound: Bound, loss: Any, baked: frozenset[str]) -> Structure:
 def _unbounded_loss(distribution: dist.Distribution, y: Array) -> Array:
     score = scores.squared_error if isinstance(distribution, dist.Delta) else scores.log
     return score(distribution, y)
-
-
-def _density(target: Target, run: Run) -> tuple[Array, Array, Array]:
-    losses = by_row(site_losses(run.outcomes, target.loss), target.bound.n)
-    return run.log_base, run.log_prior, losses.astype(target.dtype)
-
-
-def _entries(target: Target, run: Run) -> dict[str, Any]:
-    """Each site's losses and log prior, and each observed site's values, mask and validity."""
-    observed = {name: run.outcomes[name].observed() for name in target.structure.observed}
-    losses = site_losses(run.outcomes, target.loss)
-    return {"losses": losses, "observed": observed, "priors": run.log_priors}
-
-
-def site_values(target: Target, run: Run) -> dict[str, Array]:
-    kept = {name: run.deterministic[name] for name in target.structure.deterministic}
-    return {name: site.value for name, site in run.latents.items()} | kept
-
-
-def _flat(target: Target, run: Run) -> Array:
-    return run.flat()
-
-
-def _centred(target: Target, run: Run) -> Array:
-    return run.flat(centred=True)
 
 
 def _parts(density: Density, z: Array) -> tuple[Array, Array]:
