@@ -1,0 +1,1 @@
+"""Regret bounds, risk bounds and lower bounds, as plain functions of numbers."""
