@@ -54,8 +54,10 @@ def polish(gradients: Gradients, frame: Frame) -> Frame | None:
 
 
 def smoothness(target: Target, frame: Frame) -> str:
-    """ "smooth", "kinked" or "flat". A loss of the user's own does not say, and log loss has kinks
-    under a Laplace distribution: there the gradient changes by more than its derivative explains.
+    """Whether the loss is "smooth", "kinked" or "flat" near the frame.
+
+    A loss of the user's own does not say, and log loss has kinks under a Laplace distribution.
+    Across a kink, the gradient changes by more than its derivative explains.
     """
     for declared in ("flat", "kinked"):
         if declared in target.smoothness:
@@ -73,17 +75,18 @@ def smoothness(target: Target, frame: Frame) -> str:
     return "kinked" if unexplained > 0.1 * np.nansum(np.abs(change)) + 1e-6 else "smooth"
 
 
-def smoothed(target: Target, frame: Frame, row_gradients: np.ndarray) -> np.ndarray | None:
+def smoothed(target: Target, frame: Frame) -> np.ndarray | None:
     """For a loss with kinks, the scale that whitens the Hessian of eta · its expected sum.
 
     That Hessian is the slope of the gradient over a Gaussian of the sandwich's shape (Brown and
-    Wang 2005), widened to the bandwidth of Hall and Sheather (1988). ``row_gradients`` are in the
-    frame's coordinates. None if the two do not settle, as when many rows sit on a kink.
+    Wang 2005), widened to the bandwidth of Hall and Sheather (1988). None if the two do not
+    settle, as when many rows sit on a kink.
     """
     dim, gradients = target.dim, loss_gradients(target)
     noise = np.random.default_rng(0).standard_normal((max(64, 4 * dim), dim))
     noise = np.linalg.qr(noise)[0] * np.sqrt(len(noise))
-    width = np.sqrt(max(1.25 * len(row_gradients) ** (1 / 3) / dim, 1))
+    width = np.sqrt(max(1.25 * target.weights.sum() ** (1 / 3) / dim, 1))
+    row_gradients = jacobian(target.loss_matrix, frame) / np.sqrt(target.weights)[:, None]
     meat = target.eta * np.asarray(np.linalg.qr(row_gradients, mode="r"))
     inverse = np.eye(dim)
     for _ in range(20):
@@ -99,7 +102,7 @@ def smoothed(target: Target, frame: Frame, row_gradients: np.ndarray) -> np.ndar
         scale = root @ axes / np.sqrt(curvatures)
         whitened = np.linalg.solve(frame.scale, scale)
         ratios = np.linalg.eigvals(np.linalg.solve(inverse, whitened @ whitened.T)).real
-        if np.abs(ratios - 1).max() < 0.05:
+        if np.abs(ratios - 1).max() < 0.01:
             return scale
         inverse = (inverse + 2 * whitened @ whitened.T) / 3
     return scale if ratios.min() > 0.8 else None

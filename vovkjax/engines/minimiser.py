@@ -33,6 +33,7 @@ class Minimum:
         frame: the minimiser. If it is regular, the scale is the root of (eta · n · H)⁻¹.
         smoothness: "smooth", "kinked" or "flat".
         trouble: why the Gaussian limit does not hold there, or None.
+        tied: whether that is only because other minimisers, perhaps mirror images, are as good.
         rival: another local minimiser that further data could well prefer, if there is one.
     """
 
@@ -40,6 +41,7 @@ class Minimum:
     frame: Frame
     smoothness: str
     trouble: str | None = None
+    tied: bool = False
     rival: np.ndarray | None = None
 
     @property
@@ -55,19 +57,18 @@ class Minimum:
     def meat(self) -> np.ndarray:
         """Σ g gᵀ over the independent units, g being the gradient of eta · a unit's loss in the
         frame's coordinates. It is the sandwich covariance there, and its trace is eta·tr(H⁻¹J)."""
-        return meat(self.target, self.frame)
+        gradients = curvature.jacobian(self.target.loss_matrix, self.frame)
+        if (groups := self.target.bound.groups) is not None:
+            gradients = np.stack([np.bincount(groups, column) for column in gradients.T], axis=1)
+        return self.target.eta**2 * (gradients.T @ gradients)
 
     def at(self, eta: float) -> Minimum:
         """The same minimiser, with the scale for another eta."""
         frame = Frame(self.z, self.frame.scale * np.sqrt(self.target.eta / eta))
-        return replace(self, target=self.target.at(eta), frame=frame)
-
-
-def meat(target: Target, frame: Frame) -> np.ndarray:
-    gradients = curvature.jacobian(target.loss_matrix, frame)
-    if (groups := target.bound.groups) is not None:
-        gradients = np.stack([np.bincount(groups, column) for column in gradients.T], axis=1)
-    return target.eta**2 * (gradients.T @ gradients)
+        moved = replace(self, target=self.target.at(eta), frame=frame)
+        if "meat" in vars(self):
+            vars(moved)["meat"] = self.meat * eta / self.target.eta
+        return moved
 
 
 def natural_eta(target: Target, rng: np.random.Generator) -> float:
@@ -117,7 +118,7 @@ def minimise(
     gaps = np.bincount(target.units, target.losses(others[0].z) - target.losses(best.z))
     if target.eta * gaps.sum() < 1:
         where = f"{_point(target, best.z)} and {_point(target, others[0].z)}"
-        return replace(best, trouble=f"the loss has tied minimisers, at {where}")
+        return replace(best, trouble=f"the loss has tied minimisers, at {where}", tied=True)
     close = not others[0].trouble and gaps.sum() < 2 * gaps.std() * np.sqrt(len(gaps))
     return replace(best, rival=others[0].z if close else None)
 
@@ -140,7 +141,7 @@ def _descend(target: Target, mode: Frame) -> Minimum:
     if kind == "smooth" or trouble:
         flattest = np.linalg.svd(np.linalg.solve(mode.scale, last.scale))[0][:, 0]
         return Minimum(target, frame, kind, trouble or _singular(target, mode, flattest))
-    scale = curvature.smoothed(target, frame, curvature.jacobian(target.loss_matrix, frame))
+    scale = curvature.smoothed(target, frame)
     if scale is None:
         trouble = "the curvature at the loss's kinks has no limit, as when many outcomes are tied"
         return Minimum(target, frame, kind, trouble)

@@ -152,12 +152,12 @@ def _refuse_plateau(target: Target, frame: Frame) -> None:
             raise no_posterior(target, axes[level][0])
 
 
-def describe(target: Target, direction: np.ndarray) -> str:
+def describe(target: Target, direction: np.ndarray, most: int = 8) -> str:
     """A direction in words, such as ``+1 beta[x] -0.5 beta[z]``."""
     direction = direction / np.abs(direction).max()
     names = coordinate_names(target)
-    largest = sorted(np.argsort(-np.abs(direction))[:8])
-    return " ".join(f"{direction[i]:+.3g} {names[i]}" for i in largest if abs(direction[i]) > 1e-4)
+    largest = sorted(np.argsort(-np.abs(direction))[:most])
+    return " ".join(f"{direction[i]:+.3g} {names[i]}" for i in largest if abs(direction[i]) > 1e-3)
 
 
 def no_posterior(target: Target, direction: np.ndarray) -> ModelError:

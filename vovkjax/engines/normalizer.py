@@ -43,20 +43,27 @@ def log_normalizer(sample: Sample, rng: np.random.Generator) -> tuple[float, flo
             return estimate, error
 
 
-def _bridge(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
-    """From log(posterior / proposal) at the posterior's draws (chain × draw) and the proposal's."""
-    odds = np.log(len(outside) / inside.size)
-    both = np.concatenate([inside.ravel(), outside])
+def bridge_estimate(inside: np.ndarray, outside: np.ndarray) -> float:
+    """log Z, from log(posterior / proposal) at the posterior's draws and at the proposal's."""
+    both = np.concatenate([inside.ravel(), outside]) - np.log(len(outside) / inside.size)
     low, high = both[np.isfinite(both)].min() - 50, both.max() + 50
-    for _ in range(100):  # The two sums are monotone in the estimate, and cross at the answer.
-        estimate = (low + high) / 2
-        from_inside, from_outside = (
-            expit(estimate + odds - inside),
-            expit(outside - estimate - odds),
-        )
-        low, high = (estimate, high) if from_outside.sum() > from_inside.sum() else (low, estimate)
-        if high - low < 1e-7:
+    estimate = float(np.median(inside))
+    for _ in range(100):  # The posterior's shares of all the draws must add up to its own count.
+        shares = expit(both - estimate)
+        excess = shares.sum() - inside.size
+        low, high = (estimate, high) if excess > 0 else (low, estimate)
+        newton = estimate + excess / (shares @ (1 - shares) + 1e-300)
+        previous, estimate = estimate, newton if low <= newton <= high else (low + high) / 2
+        if abs(estimate - previous) < 1e-7:
             break
+    return estimate
+
+
+def _bridge(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float]:
+    """The estimate and its standard error. ``inside`` is chain × draw."""
+    estimate = bridge_estimate(inside, outside)
+    pivot = estimate + np.log(len(outside) / inside.size)
+    from_inside, from_outside = expit(pivot - inside), expit(outside - pivot)
     with np.errstate(invalid="ignore"):
         ess = np.fmin(effective_size(from_inside[None])[0], inside.size)
     variance = from_inside.var() / from_inside.mean() ** 2 / ess

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,26 +18,16 @@ from vovkjax.target.target import Target
 
 _MOST_POINTWISE = 5e8  # draws × losses, which is 4 GB
 
+Axes = Mapping[str, Sequence[Any]]
+
 
 def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:
     """A DataTree for ArviZ 1, or an InferenceData for earlier versions."""
-    import arviz
-    import xarray
+    target = sample.target
+    drawn = _drawn(sample.z)
 
-    target, bound = sample.target, sample.target.bound
-    drawn = {"chain": range(sample.z.shape[0]), "draw": range(sample.z.shape[1])}
-
-    def group(values: Mapping[str, Any], leading: Mapping[str, Any], by_row: bool = False) -> Any:
-        variables = {}
-        for site, value in values.items():
-            shape = value.shape[len(leading) :]
-            axes = labelled_axes(target, site, shape)
-            if by_row and shape[:1] == (bound.n,) and f"{site}_dim_0" in axes:
-                axes = {"row": range(shape[0]), **dict(list(axes.items())[1:])}
-            coords = {name: np.asarray(labels) for name, labels in {**leading, **axes}.items()}
-            variables[site] = xarray.DataArray(np.array(value), coords, list(coords))
-        attrs = {"inference_library": "vovkjax", "sampler": sample.sampler, "eta": target.eta}
-        return xarray.Dataset(variables, attrs=attrs)
+    def group(values: Mapping[str, Any], leading: Axes, by_row: bool = False) -> Any:
+        return _group(target, values, leading, {}, by_row).assign_attrs(sampler=sample.sampler)
 
     observed = target.entries(sample.z[0, 0])["observed"]
     groups = {
@@ -50,6 +40,42 @@ def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:
     for name, view in {"log_likelihood": _log_likelihood, "loss": _losses}.items():
         if {"log_likelihood": log_likelihood, "loss": loss}[name]:
             groups[name] = group(_pointwise(sample, view), drawn, by_row=True)
+    return _container(groups)
+
+
+def compared(target: Target, draws: Mapping[str, np.ndarray], axes: Axes) -> Any:
+    """An export of several sets of draws, which lie along ``axes`` after each site's own."""
+    drawn = _drawn(next(iter(draws.values())))
+    return _container({"posterior": _group(target, draws, drawn, axes, by_row=False)})
+
+
+def _drawn(draws: np.ndarray) -> Axes:
+    return {"chain": range(draws.shape[0]), "draw": range(draws.shape[1])}
+
+
+def _group(
+    target: Target, values: Mapping[str, Any], leading: Axes, trailing: Axes, by_row: bool
+) -> Any:
+    import xarray
+
+    # A site may have the name of an added dimension, as when "size" is a dispersion.
+    trailing = {f"{name}_" if name in values else name: trailing[name] for name in trailing}
+    variables = {}
+    for site, value in values.items():
+        shape = value.shape[len(leading) : value.ndim - len(trailing)]
+        axes = labelled_axes(target, site, shape)
+        if by_row and shape[:1] == (target.bound.n,) and f"{site}_dim_0" in axes:
+            axes = {"row": range(shape[0]), **dict(list(axes.items())[1:])}
+        axes = {f"{site}_{name}" if name in trailing else name: axes[name] for name in axes}
+        coords = {k: np.asarray(labels) for k, labels in {**leading, **axes, **trailing}.items()}
+        variables[site] = xarray.DataArray(np.array(value), coords, list(coords))
+    return xarray.Dataset(variables, attrs={"inference_library": "vovkjax", "eta": target.eta})
+
+
+def _container(groups: Mapping[str, Any]) -> Any:
+    import arviz
+    import xarray
+
     tree = xarray.DataTree.from_dict(groups)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
 

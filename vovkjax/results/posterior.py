@@ -11,6 +11,8 @@ import numpy as np
 from vovkjax.engines.diagnostics import scalars
 from vovkjax.engines.normalizer import log_normalizer
 from vovkjax.engines.sample import Sample
+from vovkjax.errors import ModelError
+from vovkjax.results.calibration import Calibration
 from vovkjax.results.export import to_arviz
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
@@ -19,6 +21,8 @@ from vovkjax.target.programs import one_blas_thread
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from vovkjax.engines.minimiser import Minimum
 
 
 @dataclass(frozen=True)
@@ -53,14 +57,15 @@ class Posterior:
         draws: site -> array of shape chain × draw × …, constrained and equally weighted. It holds
             the latent sites, and the deterministic ones that are not per row.
         eta: the learning rate.
+        calibration: how eta was chosen from the data, or None if it was not.
         diagnostics: see :class:`Diagnostics`.
     """
 
-    def __init__(self, sample: Sample, seed: int) -> None:
+    def __init__(self, sample: Sample, seed: int, calibration: Calibration | None = None) -> None:
         self._sample, self._seed = sample, seed
         self._predictor = Predictor(sample.target, sample.z.reshape(-1, sample.target.dim))
         self.draws = dict(sample.draws)
-        self.eta = sample.target.eta
+        self.eta, self.calibration = sample.target.eta, calibration
         self.diagnostics = Diagnostics(
             sample.sampler,
             chains=sample.z.shape[0],
@@ -76,10 +81,12 @@ class Posterior:
     def __repr__(self) -> str:
         found = self.diagnostics
         losses = sorted({score.name for score in self._sample.target.scores.values()})
+        how = f" by {self.calibration.method}" if self.calibration else ""
         return (
             f"<Posterior of {', '.join(self.draws)}: {' and '.join(losses) or 'stated'} loss, "
-            f"eta {self.eta:g}, {found.chains} × {found.draws_per_chain} draws by {found.sampler}, "
-            f"R-hat {found.r_hat:.3f}, ESS {min(found.ess_bulk, found.ess_tail):.0f}>"
+            f"eta {self.eta:.4g}{how}, {found.chains} × {found.draws_per_chain} draws by "
+            f"{found.sampler}, R-hat {found.r_hat:.3f}, "
+            f"ESS {min(found.ess_bulk, found.ess_tail):.0f}>"
         )
 
     @cached_property
@@ -101,8 +108,37 @@ class Posterior:
         """The Monte Carlo standard error of :attr:`log_normalizer`."""
         return self._normalizer[1]
 
+    @cached_property
+    def _minimum(self) -> Minimum:
+        """The risk minimiser. The caller has checked that the model is unchanged."""
+        from vovkjax.engines.minimiser import minimise  # Importing Optax starts JAX's backend.
+
+        return minimise(self._sample.target, np.random.default_rng(self._seed), self._sample.modes)
+
+    @cached_property
+    def _sandwich_sd(self) -> np.ndarray | float:
+        from vovkjax.engines.sandwich import site_scalars, spreads, too_few_units
+
+        target = self._sample.target
+        # A large hierarchy has a singular Hessian, which would take long to confirm.
+        large = target.structure.hierarchical and target.dim > 200
+        if target.eta == 0 or too_few_units(target) or large:
+            return np.nan
+        try:
+            target.require_unchanged()
+        except ModelError:
+            return np.nan
+        with one_blas_thread():
+            if self._predictor.interaction or self._minimum.trouble:
+                return np.nan
+            return spreads(self._minimum, site_scalars(target)).sandwich
+
     def summary(self) -> pd.DataFrame:
-        """One row per parameter: mean, sd, median, central 95% interval and diagnostics."""
+        """One row per parameter: mean, sd, median, central 95% interval and diagnostics.
+
+        ``sandwich_sd`` is how far the estimate would move between data sets, which an honest ``sd``
+        matches. It is NaN where there is no sandwich, and ``laplace.check`` says why.
+        """
         import pandas as pd
 
         sample = self._sample
@@ -110,6 +146,7 @@ class Posterior:
         x = scalars(sample.draws).reshape(-1, len(names)).astype(float)
         low, median, high = np.quantile(x, [0.025, 0.5, 0.975], axis=0)
         columns = {"mean": x.mean(axis=0), "sd": x.std(axis=0, ddof=1)}
+        columns |= {"sandwich_sd": self._sandwich_sd}
         columns |= {"2.5%": low, "50%": median, "97.5%": high}
         found = sample.convergence
         columns |= {"ess_bulk": found.ess_bulk.round(), "ess_tail": found.ess_tail.round()}

@@ -11,7 +11,7 @@ from vovkjax.target.target import Target
 _NOISE = 0.02  # an sd in the log density that moves no expectation by more than 0.02 sd
 
 
-def fastest_precision(target: Target, z: np.ndarray) -> Target:
+def fastest_precision(target: Target, z: np.ndarray, noise: float = _NOISE) -> Target:
     """The target in float32 if that is accurate at the typical points ``z``, else as it is."""
     exact = target.value_and_grad(z)[0]
     centre = z[np.where(np.isfinite(exact), exact, -np.inf).argmax()]
@@ -22,10 +22,10 @@ def fastest_precision(target: Target, z: np.ndarray) -> Target:
         rounded = single.log_density(z)
     except (TypeError, ValueError, OverflowError):  # The model insists on 64 bits.
         return target
-    return single if agrees(rounded, exact) else target
+    return single if agrees(rounded, exact, noise) else target
 
 
-def agrees(rounded: np.ndarray, exact: np.ndarray) -> bool:
+def agrees(rounded: np.ndarray, exact: np.ndarray, noise: float = _NOISE) -> bool:
     """Whether two sets of log densities differ by no more than a constant and harmless noise.
 
     Points with next to no density do not count, since no sampler would stay at them.
@@ -35,4 +35,4 @@ def agrees(rounded: np.ndarray, exact: np.ndarray) -> bool:
     if not typical.any() or not np.isfinite(rounded[typical]).all():
         return False
     difference = rounded[typical] - exact[typical]
-    return bool(difference.std() < _NOISE and abs(difference.mean()) < 1)
+    return bool(difference.std() < noise and abs(difference.mean()) < 1)

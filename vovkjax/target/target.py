@@ -162,6 +162,11 @@ class Target:
         groups = self.bound.groups
         return np.arange(self.structure.terms) if groups is None else groups
 
+    @property
+    def weights(self) -> np.ndarray:
+        """How much each row counts."""
+        return self.bound.rows.get(WEIGHT, np.ones(self.structure.terms))
+
     def at(self, eta: float) -> Target:
         return replace(self, eta=float(eta))
 
