@@ -1,14 +1,28 @@
-"""Example data. CREDITS.md, beside this file, says where each table comes from."""
+"""Example data and generators. CREDITS.md, beside this file, says where each comes from."""
 
 from __future__ import annotations
 
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
+from vovkjax.datasets.digits import Digits, handwritten_digits, mixed_digits, typed_digits
+from vovkjax.datasets.sample import Sample
+from vovkjax.datasets.synthetic import hard_logistic, hidden_variable, wrong_model
+
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["anes96"]
+__all__ = [
+    "Digits",
+    "Sample",
+    "anes96",
+    "handwritten_digits",
+    "hard_logistic",
+    "hidden_variable",
+    "mixed_digits",
+    "typed_digits",
+    "wrong_model",
+]
 
 
 def anes96() -> pd.DataFrame:

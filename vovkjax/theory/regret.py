@@ -26,7 +26,7 @@ def loss_bound(*, log_z: float, eta: float) -> float:
 
 
 def countable_regret(*, eta: float, M: int | None = None, log_prior: float | None = None) -> float:
-    """−log π(θ)/η: the Aggregating Algorithm's regret against expert θ (Vovk 1990).
+    """−log π(θ)/η: the Aggregating Algorithm's regret against expert θ.
 
     Give ``log_prior`` = log π(θ), or the number ``M`` of equally weighted experts. The bound also
     holds over the rounds in which θ was present, and against the best of M fixed particles.
