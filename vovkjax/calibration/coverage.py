@@ -30,6 +30,8 @@ def by_coverage(job: Job, bootstraps: int) -> Calibration:
     units = target.units
     count, eta = units.max() + 1, job.target.eta
     regular = minimum.trouble is None and not too_few_units(target)
+    if minimum.smoothness == "flat":  # Its minimiser converges as n^(−1/3), and not n^(−1/2).
+        eta /= count ** (1 / 3)
     if regular:
         posterior, sandwich = spreads(minimum, job.values)
         if (moving := sandwich > 1e-12 * posterior).any():
@@ -68,7 +70,7 @@ def _search(job: Job, weights: np.ndarray, centre: np.ndarray | None, eta: float
         end = 0 if excess[0] > 0 else -1
         low, high = (low, grid[0]) if end == 0 else (grid[-1], high)
         # Scores saturate, since few particles lie beyond three standard deviations.
-        step = -excess[end] * (1 if excess[end] < 0.35 else 3)
+        step = -excess[end] * (1 if excess[end] < 0.6 else 2)
         eta = float(grid[end] * np.exp(step))
         if not low < eta < high:
             eta = float(np.sqrt(low * high))

@@ -47,7 +47,7 @@ def prequential_losses(job: Job, ranks: np.ndarray, etas: np.ndarray, variant: s
     starts = np.searchsorted(ranks, np.arange(count + 1))
     block = target.subset(np.resize(order, _BLOCK))
     reader = _Reader(target, block, order, starts)
-    size = 256 if target.dim > 8 else 512
+    size = 512 if target.dim <= 8 else 256
     z = _prior_draws(job, len(etas) * size).reshape(len(etas), size, -1)
 
     def weights(seen: int, rows: int) -> np.ndarray:

@@ -112,7 +112,7 @@ class Populations:
         """Hamiltonian moves, with no kicks for a flat loss, until the start is forgotten."""
         rng, u, shape = self.rng, self._whitened(), self.values.shape
         start = _sides(u, self.values)
-        for _ in range(60 if self.flat else 12):
+        for _ in range(24 if self.flat else 12):
             wanted = np.ceil(1.2 / np.quantile(self.steps, 0.2))
             kicks = 0 if self.flat else int(min(wanted, _MOST_KICKS))
             times = np.minimum(self.steps * max(kicks, 1), np.pi / 2)[:, None]
@@ -148,9 +148,11 @@ class Populations:
 
 
 def _sides(u: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """On which side of its run's centre each coordinate lies, and the log density."""
     x = np.concatenate([u, values[..., None]], axis=2, dtype=np.float32)
     x[..., -1] -= np.median(values, axis=1, keepdims=True)
-    return np.sign(x)
+    sides = np.sign(x)
+    return sides - sides.mean(axis=1, keepdims=True)
 
 
 def _log_density(density: Density, weights: Array, z: Array) -> Array:
