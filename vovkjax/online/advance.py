@@ -1,0 +1,73 @@
+"""Carry a rule through a block of rounds: by cumulative sums, a compiled scan or a plain loop."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vovkjax.online.games import Game
+from vovkjax.online.rules import Exponential, MLPoly, Rounds, Rule, Scores
+from vovkjax.target.programs import precision
+
+# Compiling a scan takes about as long as this many steps in NumPy.
+WORTH_COMPILING = 4000
+
+
+def block_length(entries: int) -> int:
+    """How many rounds of this many numbers to handle at once, so that they stay in the cache."""
+    return min(4096, max(16, 2 ** (18 - (entries - 1).bit_length())))
+
+
+def select(states: Any, index: Any) -> Any:
+    """Some of the rounds of a tuple of arrays."""
+    return type(states)(*(None if part is None else part[..., index] for part in states))
+
+
+def join(*states: Any) -> Any:
+    """States one after another along the axis of rounds."""
+    return type(states[0])(*(np.concatenate(parts, axis=-1) for parts in zip(*states, strict=True)))
+
+
+def advance(rule: Rule, game: Game | None, state: Any, seen: Rounds, width: int | None) -> Any:
+    """The state after each round. ``width`` is the length of a scan, if one is worth compiling."""
+    rounds = seen.losses.shape[-1]
+    if rounds == 1:
+        return rule.step(game, state, seen, np)
+    if isinstance(rule, Exponential) and rule.share is None and seen.present is None:
+        scores = state.log_weights - state.log_weights.max() - rule.eta * seen.losses.cumsum(-1)
+        return Scores(scores)
+    if not isinstance(rule, MLPoly):
+        game, seen = None, seen._replace(advice=None, outcomes=None)
+    if width is not None and (game is None or game.traceable):
+        return _scanned(rule, game, state, seen, width)
+    states = []
+    for t in range(rounds):
+        state = rule.step(game, state, select(seen, slice(t, t + 1)), np)
+        states.append(state)
+    return join(*states)
+
+
+def _scanned(rule: Rule, game: Game | None, state: Any, seen: Rounds, width: int) -> Any:
+    rounds = seen.losses.shape[-1]
+    if game is not None:
+        seen = seen._replace(losses=None)
+    if rounds < width:
+        seen = select(seen, np.minimum(np.arange(width), rounds - 1))
+    with precision(np.float64):
+        states = _scan(rule, game, state, seen)
+        return type(state)(*(np.asarray(part)[..., :rounds] for part in states))
+
+
+@partial(jax.jit, static_argnums=1)
+def _scan(rule: Rule, game: Game | None, state: Any, seen: Rounds) -> Any:
+    def step(state: Any, one: Rounds) -> tuple[Any, Any]:
+        state = rule.step(game, state, one, jnp)
+        return state, state
+
+    by_round = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0)[..., None], seen)
+    states = jax.lax.scan(step, state, by_round)[1]
+    return jax.tree.map(lambda part: jnp.moveaxis(part[..., 0], 0, -1), states)
