@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from vovkjax.online.rules import Exponential, MLPoly, Rounds, Rule, Scores
 from vovkjax.target.programs import precision
 
 # Compiling a scan takes about as long as this many steps in NumPy.
-WORTH_COMPILING = 4000
+WORTH_COMPILING = 6000
 
 
 def block_length(entries: int) -> int:
@@ -58,16 +59,22 @@ def _scanned(rule: Rule, game: Game | None, state: Any, seen: Rounds, width: int
     if rounds < width:
         seen = select(seen, np.minimum(np.arange(width), rounds - 1))
     with precision(np.float64):
-        states = _scan(rule, game, state, seen)
-        return type(state)(*(np.asarray(part)[..., :rounds] for part in states))
+        return _unpacked(np.asarray(_scan(rule, game, state, seen))[:, :rounds], state)
+
+
+def _unpacked(packed: Any, like: Any) -> Any:
+    ends = accumulate(len(part) for part in like)
+    return type(like)(*(packed[end - len(p) : end] for p, end in zip(like, ends, strict=True)))
 
 
 @partial(jax.jit, static_argnums=1)
 def _scan(rule: Rule, game: Game | None, state: Any, seen: Rounds) -> Any:
-    def step(state: Any, one: Rounds) -> tuple[Any, Any]:
-        state = rule.step(game, state, one, jnp)
-        return state, state
+    """A step costs what its kernels cost to launch, so the state travels as one array."""
+
+    def step(packed: Any, one: Rounds) -> tuple[Any, Any]:
+        parts = rule.step(game, _unpacked(packed, state), one, jnp)
+        packed = jnp.concatenate(parts)
+        return packed, packed[:, 0]
 
     by_round = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0)[..., None], seen)
-    states = jax.lax.scan(step, state, by_round)[1]
-    return jax.tree.map(lambda part: jnp.moveaxis(part[..., 0], 0, -1), states)
+    return jax.lax.scan(step, jnp.concatenate(state), by_round, unroll=4)[1].T

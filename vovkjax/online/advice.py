@@ -34,15 +34,17 @@ class Advice(NamedTuple):
 def read(advice: Any, settings: Settings, known: Layout | None, y: np.ndarray | None) -> Advice:
     """The advice for the outcomes ``y``, whose shape tells one round from many."""
     cells, names, by_expert = _cells(advice)
+    cells = np.atleast_1d(cells)
     if columns.is_frame(advice):
         single = False
     elif y is None:
-        single = _looks_single(cells, by_expert, settings, known)
+        # A slice advice[t : t + 1] is likelier than a lone expert.
+        single = _looks_single(cells, by_expert, settings, known, by_expert or len(cells) > 1)
     else:
         single = y.ndim == 0 and cells.ndim < 3 or len(y.flat) == 1 and cells.ndim == 1
-        # A slice advice[t : t + 1] is a round too, and no expert's table of probabilities.
+        # One row may be a slice advice[t : t + 1], or a lone expert's probabilities.
         if single and cells.ndim == 2 and cells.shape[by_expert] == 1:
-            single = settings.kind != "points" and _looks_single(cells, by_expert, settings, known)
+            single = _looks_single(cells, by_expert, settings, known, True)
     if single:
         cells = cells[None]
     elif cells.ndim == 1 and y is not None and len(cells) == y.size and not _several(known):
@@ -54,7 +56,7 @@ def read(advice: Any, settings: Settings, known: Layout | None, y: np.ndarray | 
     if cells.ndim not in shapes or 0 in cells.shape[1:] or cells.shape[2:] == (1,):
         wanted = {"points": "", "classes": " (× classes, if more than two)", "grid": " × grid"}
         raise DataError(
-            f"For {settings.score.name}, advice is rounds × experts{wanted[kind]}, with one outcome "
+            f"For {settings.score.name}, advice is rounds × experts{wanted[kind]} with an outcome "
             f"per round, or one such round with one outcome. Got shape {cells.shape[single:]}."
         )
     values, flat = _forecasts(cells, names, kind, settings)
@@ -66,8 +68,8 @@ def read(advice: Any, settings: Settings, known: Layout | None, y: np.ndarray | 
         values = values[:, positions(known.names, names, "The advice")]
     if layout[:3] != known[:3]:
         raise DataError(
-            f"The advice has {layout.experts} experts with {layout.entries} numbers each, where "
-            f"earlier rounds had {known.experts} with {known.entries}. Give NaN for an absent expert."
+            f"The advice is {layout.experts} experts × {layout.entries}, where earlier rounds had "
+            f"{known.experts} × {known.entries}. Give NaN for an absent expert."
         )
     return Advice(values, layout._replace(names=known.names or names), single)
 
@@ -125,9 +127,9 @@ def _stacked(entries: Any) -> np.ndarray:
 
 
 def _looks_single(
-    cells: np.ndarray, by_expert: bool, settings: Settings, known: Layout | None
+    cells: np.ndarray, by_expert: bool, settings: Settings, known: Layout | None, plausible: bool
 ) -> bool:
-    """Whether advice with no outcome is one round. Only a matrix of probabilities is in doubt."""
+    """Whether advice is one round. Only for a matrix of probabilities can shapes fail to tell."""
     kind = known.kind if known else settings.kind
     if cells.ndim != 2 or kind != "classes":
         return cells.ndim < 2 or cells.ndim == 2 and kind == "grid"
@@ -142,7 +144,7 @@ def _looks_single(
     if known and settings.score != scores.zero_one:
         return not known.flat
     sums = columns.numbers("advice", cells).sum(1)
-    return (by_expert or len(cells) > 1) and not (np.abs(sums - 1) > TOLERANCE).any()
+    return plausible and not (np.abs(sums - 1) > TOLERANCE).any()
 
 
 def _forecasts(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,8 @@ def class_codes(cells: np.ndarray, classes: tuple[Any, ...], first: int, remedy:
     """Each outcome's position among the classes."""
     place = {label: code for code, label in enumerate(classes)}
     if cells.dtype == object or len(cells) < 64:
-        codes = np.array([place.get(cell, -1) for cell in cells.tolist()], int)
+        labels = (c.tolist() if hasattr(c, "tolist") else c for c in cells.tolist())
+        codes = np.array([place.get(c, -1) if isinstance(c, Hashable) else -1 for c in labels], int)
     else:
         seen, inverse = np.unique(cells, return_inverse=True)
         codes = np.array([place.get(cell, -1) for cell in seen.tolist()], int)[inverse]

@@ -9,13 +9,22 @@ import numpy as np
 
 from vovkjax.errors import DataError
 from vovkjax.online import checks
-from vovkjax.online.advance import WORTH_COMPILING, block_length, select
+from vovkjax.online.advance import block_length, select
 from vovkjax.online.advice import Advice, read
 from vovkjax.online.custom import Custom
 from vovkjax.online.guarantees import ExpertsReferee, Unplayed
 from vovkjax.online.journal import Journal
 from vovkjax.online.ledger import Ledger
-from vovkjax.online.play import NO_WEIGHT, Setup, forecast, known_at, play, set_up, targets
+from vovkjax.online.play import (
+    NO_WEIGHT,
+    Setup,
+    forecast,
+    known_at,
+    new_journal,
+    play,
+    set_up,
+    targets,
+)
 from vovkjax.online.rules import Exponential
 from vovkjax.online.settings import provisional_rule, settle
 from vovkjax.scores import Loss
@@ -188,38 +197,11 @@ class Experts:
         else:
             outcomes = checks.real_outcomes(cells, self._options.bounds, first)
 
-        journal = self._journal if self._setup else _journal_for(setup)
-        journal.reserve(rounds)
-        width = block_length(layout.experts * layout.entries)
-        scan = width if rounds >= WORTH_COMPILING else None
-        for start in range(0, rounds, width):
-            values, seen = given.values[start : start + width], outcomes[start : start + width]
-            x, present = checks.admit(values, given.layout, self._options, first + start)
-            if setup.game is None:
-                sample = targets(setup, seen)
-                setup = setup._replace(game=Custom(self._options.score, x, sample))
-            history, weights, predictions, losses, mix_losses = play(
-                setup, history, x, present, seen, first + start, scan
+        if setup.game is None:
+            x = checks.admit(given.values[:1], layout, self._options, first)[0]
+            setup = setup._replace(
+                game=Custom(self._options.score, x, targets(setup, outcomes[:1]))
             )
-            journal.extend(
-                len(seen),
-                predictions=predictions[-1, 0] if layout.flat else predictions[:, 0].T,
-                losses=losses,
-                mix_losses=mix_losses,
-                weights=weights.linear.T,
-                advice=(x if present is None else np.where(present, x, np.nan)).T,
-                outcomes=seen,
-            )
+        journal = self._journal if self._setup else new_journal(layout)
+        history = play(setup, history, given.values, outcomes, journal)
         self._setup, self._history, self._journal, self._ledger = setup, history, journal, None
-
-
-def _journal_for(setup: Setup) -> Journal:
-    layout = setup.layout
-    return Journal(
-        predictions=np.empty((0,) if layout.flat else (0, layout.entries)),
-        losses=np.empty(0),
-        mix_losses=np.empty(0),
-        weights=np.empty((0, layout.experts)),
-        advice=np.empty((0, layout.experts, layout.entries)),
-        outcomes=np.empty(0),
-    )

@@ -22,6 +22,7 @@ from vovkjax.online.ledger import Columns, Rival
 from vovkjax.online.play import Setup, targets
 from vovkjax.online.rules import Adaptive, Exponential, MLPoly
 from vovkjax.online.settings import ROUNDING, by_name, vector
+from vovkjax.target.programs import one_blas_thread
 
 
 class Unplayed:
@@ -64,7 +65,7 @@ class ExpertsReferee:
             rounds = np.arange(len(columns["losses"]))
             path = np.full(len(rounds), chosen.argmax()) if chosen.dtype.kind == "f" else chosen
             losses = self._expert_losses(columns)[path, rounds]
-            if switches := np.count_nonzero(np.diff(path)):
+            if switches := int(np.count_nonzero(np.diff(path))):
                 name = f"a sequence of experts with {switches} switch{'es' * (switches > 1)}"
                 return Rival(name, losses, self._why_not() or self._path_bounds(columns, path))
             bounds = self._why_not() or self._path_bounds(columns, path)
@@ -85,7 +86,8 @@ class ExpertsReferee:
                 return self._only(self._expert_losses(columns).sum(1).argmin())
             if word == "convex" and word not in self._names:
                 x, y = self._forecasts(columns, slice(None))[:2]
-                return best_combination(self._game, x, y)
+                with one_blas_thread():
+                    return best_combination(self._game, x, y)
             return self._only(self._index(comparator))
         cells = tables.cells("comparator", comparator)
         weights = vector(cells)

@@ -101,7 +101,8 @@ class Markov:
         return f"<Markov: {size} symbols, orders 0 to {self.max_order}, {rounds} rounds>"
 
     def _codes(self, symbols: Any) -> np.ndarray:
-        if isinstance(symbols, str | bytes | tuple) and symbols in self.alphabet:
+        word = isinstance(symbols, str) and len(str(self.alphabet[0])) > 1
+        if word or isinstance(symbols, str | bytes | tuple) and symbols in self.alphabet:
             cells = np.fromiter([symbols], object)
         elif isinstance(symbols, str | bytes | list | tuple | Iterator):
             cells = np.fromiter(symbols, object)

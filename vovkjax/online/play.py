@@ -1,17 +1,21 @@
-"""Play rounds: weigh the experts, predict, suffer the loss and learn. No argument is changed."""
+"""Play rounds: weigh the experts, predict, suffer the loss and learn."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vovkjax.online import games, settings
-from vovkjax.online.advance import advance, join, select
+from vovkjax.online.advance import WORTH_COMPILING, advance, block_length, join, select
 from vovkjax.online.advice import Layout, positions
-from vovkjax.online.checks import refuse
+from vovkjax.online.checks import admit, refuse
+from vovkjax.online.journal import Journal
 from vovkjax.online.rules import Adaptive, Exponential, Rounds, Rule, Weights, mix_loss
 from vovkjax.scores.score import Facts
+from vovkjax.target.programs import in_parallel
 
 
 class Setup(NamedTuple):
@@ -72,22 +76,29 @@ NO_WEIGHT = (
 )
 
 
-def play(
-    setup: Setup,
-    history: Any,
-    x: np.ndarray,
-    present: np.ndarray | None,
-    y: np.ndarray,
-    first: int,
-    width: int | None,
-) -> tuple[Any, Weights, np.ndarray, np.ndarray, np.ndarray]:
-    """The new history, and each round's weights, prediction, loss and mix loss.
+class Block(NamedTuple):
+    """Rounds that the rule has learnt from, with the states that were to predict them."""
+
+    first: int
+    y: np.ndarray
+    seen: Rounds
+    least: np.ndarray
+    expert_losses: np.ndarray
+    states: Any
+    healthy: np.ndarray
+
+
+def learn(
+    setup: Setup, history: Any, values: np.ndarray, y: np.ndarray, first: int, width: int | None
+) -> tuple[Any, Block]:
+    """The part of the work that must go round by round. Returns the new history too.
 
     ``history`` holds the last ``delay`` + 1 states. The rule learns from every round at once, and
     the weights of a round come from the state that it had ``delay`` rounds before.
     """
     rule, game, delay = setup.rule, setup.game, setup.options.delay
     assert game is not None
+    x, present = admit(values, setup.layout, setup.options, first)
     rounds, outcomes = len(y), targets(setup, y)
     expert_losses = game.loss(x, outcomes)
     least = expert_losses.min(0)
@@ -100,29 +111,89 @@ def play(
         played, history = history[0].shape[-1] - 1, join(history, after)
         used = known_at(history, played, rounds, delay) if delay else select(history, slice(-1))
         history = select(history, np.arange(max(played + rounds - delay, 0), played + rounds + 1))
+    return history, Block(first, y, seen, least, expert_losses, used, rule.healthy(after))
 
-    weights, predictions = forecast(setup, used, x, present)
-    mix = least + rule.mix(used, weights, seen, np)
+
+def record(setup: Setup, block: Block, journal: Journal) -> None:
+    """Predict and score all the rounds of a block at once, and write them down."""
+    rule, game, seen, least = setup.rule, setup.game, block.seen, block.least
+    assert game is not None
+    weights, predictions = forecast(setup, block.states, seen.advice, seen.present)
+    mix = least + rule.mix(block.states, weights, seen, np)
     if not isinstance(game, games.Log):
-        losses = game.loss(predictions, outcomes)[0]
+        losses = game.loss(predictions, seen.outcomes)[0]
     elif isinstance(rule, Exponential) and rule.eta == 1:
         losses = mix
-    else:  # in logs, since the one expert who foresaw the outcome may have a weight below 1e-308
+    else:  # in logs, since the one expert who foresaw the outcome may have a vanishing weight
         losses = least + mix_loss(weights, seen.losses, 1.0, np)
 
-    sound = np.isfinite(losses + least) & rule.healthy(after)
-    if not sound.all():
-        refuse(~sound, first, lambda t: _fault(setup, weights.linear[:, t], expert_losses[:, t]))
-    return history, weights, predictions, losses, mix
+    def why(t: int) -> str:
+        return _fault(setup, weights.log[:, t], block.expert_losses[:, t])
+
+    refuse(~(np.isfinite(losses + least) & block.healthy), block.first, why)
+    advice = seen.advice if seen.present is None else np.where(seen.present, seen.advice, np.nan)
+    journal.extend(
+        len(losses),
+        predictions=predictions[-1, 0] if setup.layout.flat else predictions[:, 0].T,
+        losses=losses,
+        mix_losses=mix,
+        weights=weights.linear.T,
+        advice=advice.T,
+        outcomes=block.y,
+    )
 
 
-def _fault(setup: Setup, weights: np.ndarray, losses: np.ndarray) -> str:
+def play(setup: Setup, history: Any, values: np.ndarray, y: np.ndarray, journal: Journal) -> Any:
+    """Play these rounds into the journal, and return the new history."""
+    first, width = len(journal), block_length(values[0].size)
+    long = len(y) >= WORTH_COMPILING
+    journal.reserve(len(y))
+
+    def learn_from(start: int) -> tuple[Any, Block]:
+        rows = slice(start, start + width)
+        return learn(setup, history, values[rows], y[rows], first + start, width if long else None)
+
+    history, block = learn_from(0)
+    for start in range(width, len(y), width):
+        # One block is written down while the next is learnt. A user's loss stays on one thread.
+        jobs: list[Callable[[], Any]]
+        jobs = [partial(record, setup, block, journal), partial(learn_from, start)]
+        threads = long and setup.options.score.built_in
+        history, block = (in_parallel(_quietly, jobs) if threads else [job() for job in jobs])[1]
+    record(setup, block, journal)
+    return history
+
+
+def _quietly(job: Callable[[], Any]) -> Any:
+    with np.errstate(all="ignore"):
+        return job()
+
+
+def new_journal(layout: Layout) -> Journal:
+    return Journal(
+        predictions=np.empty((0,) if layout.flat else (0, layout.entries)),
+        losses=np.empty(0),
+        mix_losses=np.empty(0),
+        weights=np.empty((0, layout.experts)),
+        advice=np.empty((0, layout.experts, layout.entries)),
+        outcomes=np.empty(0),
+    )
+
+
+def _fault(setup: Setup, log_weights: np.ndarray, losses: np.ndarray) -> str:
     name = setup.options.score.name
-    if np.isnan(weights).any():
+    overflow = f"the loss {name} or its derivative is not finite. Rescale, or use another rule."
+    if np.isnan(log_weights).any():
         return NO_WEIGHT
+    if setup.layout.kind == "points" and setup.options.score.built_in:
+        return overflow
     if np.isnan(losses).any() or np.isneginf(losses).any():
         return f"the loss {name} is NaN or minus infinity, at {losses}. Make it defined there."
-    if np.isinf(losses[weights > 0]).all() or setup.options.delay and np.isinf(losses).any():
+    if (
+        np.isinf(losses[log_weights > -np.inf]).all()
+        or setup.options.delay
+        and np.isinf(losses).any()
+    ):
         return (
             "all experts are ruled out: each one that still has weight has an infinite loss, as "
             "when it gives the outcome probability 0. Keep the advice away from 0 and 1, add an "
@@ -130,6 +201,4 @@ def _fault(setup: Setup, weights: np.ndarray, losses: np.ndarray) -> str:
         )
     if np.isinf(losses).any() and isinstance(setup.rule, Adaptive):
         return "a loss is infinite, which leaves AdaHedge no rate. Use rule='aggregating'."
-    return (
-        f"the loss {name} or its derivative is not finite. Rescale the data, or use another rule."
-    )
+    return overflow

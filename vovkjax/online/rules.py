@@ -12,6 +12,9 @@ import numpy as np
 
 from vovkjax.online.games import Game, average
 
+# exp(−500) is nothing beside 1, and an exp that underflows is several times slower.
+_FLOOR = -500.0
+
 
 class Rounds(NamedTuple):
     """What a rule may learn from. An absent expert's entries are copies of a present one's."""
@@ -32,14 +35,14 @@ class Weights(NamedTuple):
 def normalise(scores: Any, xp: Any) -> Weights:
     """The weights proportional to exp(scores)."""
     scores = scores - scores.max(0)
-    raised = xp.exp(scores)
+    raised = xp.exp(xp.maximum(scores, _FLOOR)) * (scores > _FLOOR)
     total = raised.sum(0)
     return Weights(raised / total, scores - xp.log(total))
 
 
 def log_sum_exp(scores: Any, xp: Any) -> Any:
     top = scores.max(0)
-    return top + xp.log(xp.exp(scores - top).sum(0))
+    return top + xp.log(xp.exp(xp.maximum(scores - top, _FLOOR)).sum(0))
 
 
 def mix_loss(weights: Weights, losses: Any, eta: float, xp: Any) -> Any:
@@ -110,12 +113,12 @@ class Adaptive(NamedTuple):
     pace: float | None
 
     def start(self) -> Lags:
-        return Lags(np.where(self.prior > 0, 0.0, np.inf), np.zeros(1), np.zeros(1))
+        return Lags(np.where(self.prior > 0, 0.0, np.inf), np.zeros((1, 1)), np.zeros((1, 1)))
 
     def eta(self, state: Lags, xp: Any) -> Any:
         if self.pace is None:
-            return self.log_count / state.gap
-        return self.pace / xp.sqrt(state.rounds + 1)
+            return self.log_count / state.gap[0]
+        return self.pace / xp.sqrt(state.rounds[0] + 1)
 
     def _scores(self, lags: Any, eta: Any, xp: Any) -> Any:
         """log π − η × (lag behind the least), which is right for an infinite eta too."""
@@ -139,15 +142,33 @@ class Adaptive(NamedTuple):
         mix = self.mix(state, weights, seen, xp)
         gap = state.gap + xp.maximum((weights.linear * seen.losses).sum(0) - mix, 0.0)
         lags = state.lags + _if_present(seen.present, seen.losses, mix, xp)
-        state = Lags(lags - lags.min(0), gap, state.rounds + 1)
+        before, state = state, Lags(lags - lags.min(0), gap, state.rounds + 1)
+        if seen.present is not None:
+            state = self._hold_absent(state, self.eta(before, xp), seen.present, xp)
         if self.share is None:
             return state
         shared = _shared(self.weigh(state, None, xp).linear, self.share, self.prior)
         lags = xp.log(self.prior / shared) / self.eta(state, xp)
         return state._replace(lags=xp.where(self.prior > 0, lags, np.inf))
 
+    def _hold_absent(self, state: Lags, earlier_eta: Any, present: Any, xp: Any) -> Lags:
+        """Keep an absent expert from gaining by the fall in eta.
+
+        Write wₖ = πₖ exp(−η uₖ). At a lower eta and the same u, the weights sum to less than 1 by
+        Jensen's inequality. The experts present get all of the rest. No u rises, which is what
+        the regret bound needs.
+        """
+        eta = self.eta(state, xp)
+        level = log_sum_exp(self._scores(state.lags, earlier_eta, xp), xp) / earlier_eta
+        scores = xp.log(self.prior) - eta * (state.lags + level)
+        rest = xp.maximum(1 - xp.exp(scores).sum(0) - 1e-14, 0.0)  # rounding is no remainder
+        held = log_sum_exp(xp.where(present, scores, -np.inf), xp)
+        charge = xp.logaddexp(0.0, xp.log(rest) - held) / eta
+        lags = state.lags + xp.where(present | xp.isinf(eta), 0.0, charge)
+        return state._replace(lags=lags - lags.min(0))
+
     def healthy(self, state: Lags) -> Any:
-        return np.isfinite(state.gap)
+        return np.isfinite(state.gap[0])
 
 
 class Regrets(NamedTuple):
@@ -167,7 +188,7 @@ class MLPoly(NamedTuple):
     share: float | None
 
     def start(self) -> Regrets:
-        return Regrets(np.zeros_like(self.prior), np.zeros_like(self.prior), np.zeros(1))
+        return Regrets(np.zeros_like(self.prior), np.zeros_like(self.prior), np.zeros((1, 1)))
 
     def _masses(self, state: Regrets, xp: Any) -> Any:
         scale = state.squares + state.largest
@@ -201,7 +222,7 @@ class MLPoly(NamedTuple):
         return state._replace(regrets=xp.where(self.prior > 0, regrets, 0.0))
 
     def healthy(self, state: Regrets) -> Any:
-        return np.isfinite(state.largest)
+        return np.isfinite(state.largest[0])
 
 
 Rule = Exponential | Adaptive | MLPoly

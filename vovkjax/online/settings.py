@@ -67,7 +67,7 @@ def settle(
         bounds = grid[0], grid[-1]
     if kind == "grid" and bounds is None:
         raise ModelError(
-            "CRPS needs to know where the distribution functions are given. Pass grid=, or "
+            "The CRPS loss must know where the distribution functions are given. Pass grid=, or "
             "bounds=(low, high) for evenly spaced points from low to high."
         )
     if classes is not None:
@@ -106,9 +106,10 @@ def by_name(value: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
     if isinstance(value, Mapping):
         return tuple(value), list(value.values())
     index = getattr(value, "index", None)
-    if hasattr(index, "tolist") and value.ndim == 1 and type(index).__name__ != "RangeIndex":
-        return tuple(value.index.tolist()), value.tolist()
-    return None
+    if not hasattr(index, "tolist") or value.ndim != 1:
+        return None
+    unlabelled = (getattr(index, "start", None), getattr(index, "step", None)) == (0, 1)
+    return None if unlabelled else (tuple(value.index.tolist()), value.tolist())
 
 
 def facts(settings: Settings, entries: int) -> Facts:
@@ -140,7 +141,7 @@ def game_for(settings: Settings, entries: int) -> games.Game | None:
 def rule_for(settings: Settings, known: Facts, prior: np.ndarray) -> Rule:
     """The rule, with the largest eta that keeps its guarantee unless the user chose one."""
     prior, share = prior[:, None], settings.share or None
-    log_count = math.log(max(np.count_nonzero(prior), 2))
+    log_count = math.log(max(int(np.count_nonzero(prior)), 2))
     if settings.rule == "mlpol":
         return MLPoly(prior, share)
     if settings.rule == "adahedge":
