@@ -18,6 +18,7 @@ def test_demo_scores_are_near_maximum_likelihoods_and_beat_a_constant(capsys):
     runpy.run_module("vovkjax", run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.count("selfLR") == 3  # the formula and both summaries
+    assert printed.count("Verdict: ") == 2 and "by the sandwich rule" in printed
     constant, *posteriors = np.float64([line.split()[-2:] for line in printed.splitlines()[-3:]])
 
     voters = anes96()

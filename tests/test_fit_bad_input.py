@@ -67,11 +67,6 @@ def test_bad_options(option):
         vj.fit(location, Y, **option)
 
 
-def test_a_loss_other_than_log_asks_for_eta():
-    with pytest.raises(vj.ModelError, match="Pass eta=: the crps loss"):
-        vj.fit(location, Y, loss="crps")
-
-
 @pytest.mark.parametrize("sampler", ["auto", "smc"])
 def test_infinite_loss_is_zero_weight_and_nothing_at_eta_zero(sampler):
     model = stated(dist.Normal(), lambda t: jnp.where(t > 0.6, t, jnp.inf))

@@ -13,6 +13,9 @@ from vovkjax.fit import fit
 from vovkjax.models.glm import glm
 from vovkjax.models.model import Model
 from vovkjax.models.sites import incur
+from vovkjax.online.experts import Experts
+from vovkjax.online.ledger import Ledger
+from vovkjax.online.markov import Markov
 from vovkjax.results.calibration import Calibration
 from vovkjax.results.posterior import Posterior
 from vovkjax.results.predictive import Predictive
@@ -25,6 +28,9 @@ __all__ = [
     "Calibration",
     "ConvergenceError",
     "DataError",
+    "Experts",
+    "Ledger",
+    "Markov",
     "Model",
     "ModelError",
     "Posterior",

@@ -8,10 +8,7 @@ import vovkjax as vj
 from vovkjax.datasets import anes96
 
 FORMULA = "vote ~ selfLR + ClinLR + DoleLR + age + educ + income"
-
-# Credible intervals have about the right width at eta = d / tr(H⁻¹J), with H the mean Hessian of
-# the loss and J the covariance of its gradient. For the Brier loss on the training rows it is 2.08.
-ETAS = {"log": 1.0, "brier": 2.0}
+LOSSES = ("log", "brier")
 
 
 def main() -> None:
@@ -25,13 +22,18 @@ def main() -> None:
     y = test["vote"].to_numpy()
     given = np.where(y == 1, train["vote"].mean(), 1 - train["vote"].mean())
     scores = {"constant forecast": [-np.log(given).mean(), ((1 - given) ** 2).mean()]}
-    for loss, eta in ETAS.items():
-        post = vj.fit(model, train, loss=loss, eta=eta, seed=0)
-        why = "ordinary Bayes" if loss == "log" else "fixed here, near the sandwich rule's value"
-        print(f"\nPosterior under {loss} loss, eta = {eta:g} ({why})")
+    for loss in LOSSES:
+        post = vj.fit(model, train, loss=loss, seed=0)
+        why = f"by the {post.calibration.method} rule" if post.calibration else "ordinary Bayes"
+        print(f"\nPosterior under {loss} loss, eta = {post.eta:.3g} ({why})")
         print(post.summary().to_string(float_format="{:.3f}".format))
+        check = vj.laplace.check(post)
+        print(
+            f"Verdict: {check.verdict} (total variation {check.tv:.3f} ± {check.tv_se:.3f}). "
+            f"95% intervals cover {check.coverage.min():.0%} to {check.coverage.max():.0%}."
+        )
         forecast = post.predict(test)
-        scores[f"{loss} posterior"] = [forecast.score(y, rule).mean() for rule in ETAS]
+        scores[f"{loss} posterior"] = [forecast.score(y, rule).mean() for rule in LOSSES]
 
     print(f"\nMean held-out loss (lower is better)\n{'':20}{'log':>8}{'brier':>8}")
     for name, (log, brier) in scores.items():

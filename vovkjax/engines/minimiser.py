@@ -130,7 +130,9 @@ def _descend(target: Target, mode: Frame) -> Minimum:
     kind = curvature.smoothness(target, mode)
     if kind == "flat":
         return Minimum(target, mode, kind, FLAT)
-    path = _path(target, mode, kind)
+    if kind == "kinked" and "kinked" not in target.smoothness:
+        mode = climb(target, mode, kinked=True).frame
+    path = _path(target, mode, kind == "kinked")
     last = path[-1]
     shrinkage = np.linalg.svd(np.linalg.solve(path[-2].scale, last.scale), compute_uv=False)[0]
     if kind == "smooth" and shrinkage < 1 / 7:  # A regular minimum shrinks tenfold.
@@ -148,18 +150,19 @@ def _descend(target: Target, mode: Frame) -> Minimum:
     return Minimum(target, Frame(last.mean, scale), kind)
 
 
-def _path(target: Target, mode: Frame, kind: str) -> list[Frame]:
-    """The modes at 1, 10², 10⁴, … times eta."""
-    path, factor = [mode], 100 if kind == "smooth" else 10
-    for power in range(1, 4 if kind == "smooth" else 9):
+def _path(target: Target, mode: Frame, kinked: bool) -> list[Frame]:
+    """The modes at 1, 10², 10⁴, … times eta. Kinks take shorter steps, and more of them."""
+    path, factor = [mode], 10 if kinked else 100
+    for power in range(1, 9 if kinked else 4):
+        colder = target.at(target.eta * factor**power)
         start = Frame(path[-1].mean, path[-1].scale / np.sqrt(factor))
         try:
-            path.append(climb(target.at(target.eta * factor**power), start, tolerance=0.01).frame)
+            path.append(climb(colder, start, tolerance=0.01, kinked=kinked).frame)
         except ModelError:  # Under an improper prior, nothing holds the mode back.
             if power == 1:
                 raise
             path.append(path[-1])
-    return path if kind == "smooth" else path[::2]
+    return path[::2] if kinked else path
 
 
 def _unidentified(target: Target, mode: Frame) -> str | None:

@@ -32,15 +32,18 @@ class Mode(NamedTuple):
         return self.log_density + self.frame.log_volume
 
 
-def climb(target: Target, start: Frame, *, tolerance: float = 0.1, limit: int = 100) -> Mode:
+def climb(
+    target: Target, start: Frame, *, tolerance: float = 0.1, limit: int = 100, kinked: bool = False
+) -> Mode:
     """Damped Newton steps until one is shorter than ``tolerance`` standard deviations.
 
     ``start.scale`` is a guess at the posterior's shape. Each Hessian is taken in the coordinates
-    that the last one whitened, so its conditioning does not limit the accuracy.
+    that the last one whitened, so its conditioning does not limit the accuracy. ``kinked`` says
+    that the loss has kinks which it does not declare.
     """
     z, scale = start
     (value,), (gradient,) = target.value_and_grad(z[None])
-    spacing = _FINE if target.smoothness <= {"smooth", "unknown"} else _COARSE
+    spacing = _FINE if target.smoothness <= {"smooth", "unknown"} and not kinked else _COARSE
     fresh, previous, step, settled = False, 0.0, np.zeros_like(z), False
     for _ in range(limit):
         distance = float(np.linalg.norm(np.nan_to_num(gradient) @ scale))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -140,14 +140,16 @@ def fit(
 
 def approximation(target: Target, modes: Sequence[Frame]) -> Approximation | str:
     """The Gaussian at the first of these modes, or the reason why there is none."""
-    if not modes or (target.eta > 0 and curvature.smoothness(target, modes[0]) == "flat"):
+    kind = "flat" if not modes else curvature.smoothness(target, modes[0]) if target.eta else ""
+    if kind == "flat":
         return "the loss is piecewise constant, so it has no curvature"
-    mode = climb(target, modes[0], tolerance=1e-3)
+    ascend = partial(climb, tolerance=1e-3, kinked=kind == "kinked")
+    mode = ascend(target, modes[0])
     if target.decentred:  # A funnel has no mode when centred, and then stays as it is.
         start = Frame(
             target.centred(mode.frame.mean[None])[0], curvature.jacobian(target.centred, mode.frame)
         )
-        centred = climb(target.without_decentring(), start, tolerance=1e-3, limit=30)
+        centred = ascend(target.without_decentring(), start, limit=30)
         if centred.settled and start.radius(centred.frame.mean) < 3 + target.dim**0.5:
             target, mode = target.without_decentring(), centred
     exact = curvature.polish(lambda z: target.value_and_grad(z)[1], mode.frame)

@@ -115,7 +115,7 @@ def declared_levels(column: Any) -> np.ndarray | None:
     return None
 
 
-def _is_missing(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
     if isinstance(cell, _NUMBER):
         return bool(cell != cell)
     return cell is None or type(cell).__name__ in ("NAType", "NaTType")
@@ -147,7 +147,7 @@ def refuse(name: str, values: np.ndarray, bad: np.ndarray, why: str) -> None:
     if bad.any():
         index = tuple(int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
         cell = values.item(*index)
-        what = "a missing value (NaN)" if _is_missing(cell) else repr(cell)
+        what = "a missing value (NaN)" if is_missing(cell) else repr(cell)
         where = f" in row {index[0]}" if index else ""
         entry = f", entry {', '.join(map(str, index[1:]))}" if index[1:] else ""
         raise DataError(f"Column {name!r} has {what}{where}{entry}. {why}")
@@ -173,7 +173,7 @@ def _unbox(name: str, values: np.ndarray) -> np.ndarray:
         return values.astype(np.int64)
     if all(issubclass(kind, _NUMBER) for kind in kinds):
         return values.astype(np.float64)
-    missing = _where(_is_missing, values)
+    missing = _where(is_missing, values)
     why = "Pass a matrix as one array in a mapping, such as {'X': X, 'y': y}."
     refuse(name, values, _where(is_array, values), why)
     why = "Numbers are needed here: correct the cell, or declare labels with a categorical dtype."
@@ -215,7 +215,7 @@ def labels(name: str, column: Any) -> np.ndarray:
     if values.dtype.kind in "mM":
         values = np.where(np.isnat(values), np.array(None), values.astype(str))
     if values.dtype == object:
-        refuse(name, values, _where(_is_missing, values), "Fill it in or remove the row.")
+        refuse(name, values, _where(is_missing, values), "Fill it in or remove the row.")
         if all(isinstance(cell, _NUMBER) for cell in values.flat):
             values = _unbox(name, values)
     refuse_nonfinite(name, values)

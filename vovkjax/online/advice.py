@@ -175,7 +175,7 @@ def _votes(cells: np.ndarray, classes: tuple[Any, ...]) -> np.ndarray:
     """Labels as one-hot forecasts."""
     place = {label: code for code, label in enumerate(classes)}
     gone = len(classes)
-    found = [gone if columns._is_missing(cell) else place.get(cell, -1) for cell in cells.flat]
+    found = [gone if columns.is_missing(cell) else place.get(cell, -1) for cell in cells.flat]
     codes = np.reshape(found, cells.shape).astype(int)
     columns.refuse("advice", cells, codes < 0, f"A vote must be one of {list(classes)}.")
     return np.vstack([np.eye(gone), np.full(gone, np.nan)])[codes]

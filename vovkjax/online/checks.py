@@ -76,7 +76,7 @@ def class_codes(cells: np.ndarray, classes: tuple[Any, ...], first: int, remedy:
         codes = np.array([place.get(cell, -1) for cell in seen.tolist()], int)[inverse]
 
     def why(t: int) -> str:
-        if columns._is_missing(cells.item(t)):
+        if columns.is_missing(cells.item(t)):
             return "the outcome is missing. Fill it in, or leave the round out."
         shown = ", ".join(map(repr, classes[:12])) + ", …" * (len(classes) > 12)
         return f"the outcome {cells.item(t)!r} is not one of {shown}. {remedy}"

@@ -29,8 +29,13 @@ def panels(ax: Any, count: int, size: tuple[float, float] = (3.2, 2.4)) -> np.nd
     return np.array([figure.add_subplot(rows, columns, i + 1) for i in range(count)])
 
 
-def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[Any]) -> None:
-    """A legend whose labels stay as written, whatever dollars and underscores they hold."""
-    box = ax.legend(handles, ["label"] * len(labels), fontsize="small")
-    for text, label in zip(box.get_texts(), labels, strict=True):
-        text.set(text=str(label), parse_math=False)
+def legend(ax: Axes, artists: Sequence[Any], labels: Sequence[str], **placing: Any) -> None:
+    """A legend of literal text. Matplotlib would hide "_name" and typeset "$name$"."""
+    for artist, label in zip(artists, labels, strict=True):
+        artist.set_label(label)
+    # What an earlier call drew on the same axes stays in the legend.
+    earlier = [a for a in ax.get_legend_handles_labels()[0] if a not in artists]
+    shown = [*earlier, *artists]
+    box = ax.legend(shown, ["label"] * len(shown), frameon=False, **placing)
+    for text, artist in zip(box.get_texts(), shown, strict=True):
+        text.set(text=artist.get_label(), parse_math=False, usetex=False)

@@ -9,6 +9,7 @@ import numpy as np
 
 from vovkjax.errors import DataError
 from vovkjax.online.ledger import Ledger
+from vovkjax.plots.axes import axes_for, legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +23,7 @@ def regret(ledger: Ledger, comparator: Any = None, *, ax: Axes | None = None) ->
 
     Where none holds, the figure gives the reason.
     """
-    found, ax = ledger.compare(comparator), _axes(ax)
+    found, ax = ledger.compare(comparator), axes_for(ax)
     rounds = np.arange(1, len(ledger) + 1)
     lines, labels = ax.plot(rounds, found.regrets), [f"regret against {found.name}"]
     if found.bounds is None:
@@ -32,7 +33,7 @@ def regret(ledger: Ledger, comparator: Any = None, *, ax: Axes | None = None) ->
         lines += ax.plot(rounds, found.bounds, "--", color=lines[0].get_color())
         labels.append("bound")
     ax.set(xlabel="round", ylabel="regret")
-    _legend(ax, lines, labels)
+    legend(ax, lines, labels)
     return ax
 
 
@@ -43,7 +44,7 @@ def weights(ledger: Ledger, *, ax: Axes | None = None) -> Axes:
     """
     if ledger.weights is None:
         raise DataError("This ledger has no weights: only Experts and Markov record them.")
-    ax = _axes(ax)
+    ax = axes_for(ax)
     ax.set(xlabel="round", ylabel="weight", ylim=(0, 1))
     if len(ledger) == 0:
         return ax
@@ -59,25 +60,5 @@ def weights(ledger: Ledger, *, ax: Axes | None = None) -> Axes:
     steps = np.column_stack([bands, bands[:, -1]])
     areas = ax.stackplot(edges, steps, step="post", colors=colors, linewidth=0)
     ax.set_xlim(0, len(ledger))
-    _legend(ax, areas, labels, loc="center left", bbox_to_anchor=(1, 0.5))
+    legend(ax, areas, labels, loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
-
-
-def _axes(ax: Axes | None) -> Axes:
-    if ax is not None:
-        return ax
-    import matplotlib.pyplot as plt
-
-    return plt.subplots(layout="constrained")[1]
-
-
-def _legend(ax: Axes, artists: list[Any], labels: list[str], **placing: Any) -> None:
-    """A legend of literal text. Matplotlib would hide "_name" and typeset "$name$"."""
-    for artist, label in zip(artists, labels, strict=True):
-        artist.set_label(label)
-    # What an earlier call drew on the same axes stays in the legend.
-    earlier = [a for a in ax.get_legend_handles_labels()[0] if a not in artists]
-    shown = [*earlier, *artists]
-    legend = ax.legend(shown, ["label"] * len(shown), frameon=False, **placing)
-    for text, artist in zip(legend.get_texts(), shown, strict=True):
-        text.set(text=artist.get_label(), parse_math=False, usetex=False)
