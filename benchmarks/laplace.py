@@ -24,11 +24,11 @@ def timed(call, *arguments, **options):
 
 
 def check_against_fit(name, model, data, **options):
-    """Both at their defaults. The check includes its normaliser, sandwich and printed report."""
+    """Both at their defaults. The check includes its normaliser, sandwich and Pareto k."""
     seconds = []
     for seed in range(8):
         fitting, post = timed(vj.fit, model, data, seed=seed, progress=False, **options)
-        checking, _ = timed(lambda post: repr(vj.laplace.check(post)), post)
+        checking, _ = timed(lambda post: vj.laplace.check(post).pareto_k, post)
         seconds.append((fitting, checking))
     fit, check = np.median(seconds[1:], axis=0)
     print(

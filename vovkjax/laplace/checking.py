@@ -28,7 +28,7 @@ from vovkjax.target.rounding import fastest_precision
 if TYPE_CHECKING:
     import pandas as pd
 
-_HEAVY = 50_000  # rows × parameters, beyond which float32 saves more than its probe costs
+_HEAVY = 10_000  # rows × parameters, beyond which float32 saves more than its probe costs
 
 
 def check(

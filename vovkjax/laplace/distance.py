@@ -63,8 +63,9 @@ def total_variation(
         u = np.concatenate([u, width * draw_student(rng, count * _FROM_T, dim)])
         outside = np.concatenate([outside, densities(u)], axis=1)
         tv, se = _pooled(inside, outside)
-        goal = min(_WANTED_SE, max(abs(tv - tolerance) / 2.5, _WANTED_SE / 3))
-        goal *= 1 if tv < 0.5 else 3
+        # Among many parameters a large distance is common, and dear to measure closely.
+        goal = max(_WANTED_SE, 0.025 * tv * (dim > 5))
+        goal = min(goal, max(abs(tv - tolerance) / 2.5, _WANTED_SE / 3))
         if se <= goal or batches + 1 > most:
             return Distance(tv, se, np.diff(outside[:, :_FROM_Q], axis=0)[0])
         wanted = int(np.clip(np.ceil(1.1 * batches * (se / goal) ** 2), batches + 1, most))

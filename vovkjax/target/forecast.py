@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -43,13 +43,13 @@ def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
     # A row paired with itself has its own mean, maximum and rank, which a larger subset may not.
     subsets = [np.array([i, i]) for i in rng.permutation(n)[:4]]
     subsets += [rng.permutation(n)[: min(n // 2, 64)]] * (n > 3)
-    part, at_points = whole, [whole.entries(point) for point in z]
+    at_points, known = [whole.entries(point) for point in z], target.structure.subsets
     for index, (point, expected) in zip(subsets, cycle(zip(z, at_points, strict=True))):
         try:
-            if part is not whole and part.bound.n == len(index):
-                part = part.with_values({k: v[index] for k, v in target.bound.rows.items()})
-            else:
-                part = target.subset(index).surrogate()
+            if len(index) not in known:
+                known[len(index)] = target.subset(index).structure
+            rows = {name: column[index] for name, column in target.bound.rows.items()}
+            part = replace(whole.with_values(rows), structure=known[len(index)])
         except (TypeError, ValueError, IndexError) as error:
             return f"it fails on a subset of its rows ({str(error).splitlines()[0].rstrip('.')})"
         if part.structure.shapes != whole.structure.shapes:

@@ -51,6 +51,7 @@ class Structure:
         stray: the outcomes whose losses do not have the rows as their first axis.
         key: equal for two structures only if their models and losses compute the same.
         programs: the traced programs, by name.
+        subsets: the structures of the same model on a few rows, by their number.
     """
 
     shapes: dict[str, tuple[int, ...]]
@@ -76,6 +77,7 @@ class Structure:
     stray: tuple[str, ...]
     key: Hashable = None
     programs: dict[Hashable, Program] = field(default_factory=dict)
+    subsets: dict[int, Structure] = field(default_factory=dict)
 
     @property
     def dim(self) -> int:
