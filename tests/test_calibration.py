@@ -5,6 +5,7 @@ import matplotlib
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import special, stats
 from test_fit_exact import CASES, problem
@@ -176,3 +177,43 @@ def test_safebayes_mends_the_wrong_model():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         vj.calibrate(POINT, {"x": [0, 1, 2.0], "y": [1, 0, 3.0]}, loss="squared_error", **options)
+
+
+@pytest.mark.slow
+def test_a_narrow_huber_loss_is_treated_as_the_kink_that_it_is():
+    """At a noise of 300, the two or three rows in its quadratic zone say nothing of the Hessian."""
+
+    def huber(distribution, y):
+        miss = jnp.abs(y - distribution.mean)
+        return jnp.where(miss < 1, miss**2 / 2, miss - 0.5)
+
+    for seed in range(4):
+        data = coverage.medians(np.random.default_rng(seed))[0]
+        data["y"] = 100 * data["y"]
+        narrow, absolute = (
+            vj.laplace.limit(POINT, data, loss=f, eta=1) for f in (huber, "absolute")
+        )
+        np.testing.assert_allclose(
+            np.diag(narrow.sandwich) / np.diag(absolute.sandwich), 1, atol=0.6
+        )
+
+
+@pytest.mark.slow
+def test_data_that_show_no_sampling_error_are_refused():
+    separated = {"x": [-2.0, -1, 1, 2], "y": [0, 0, 1, 1]}
+    with pytest.raises(vj.ModelError, match="fit every row perfectly"):
+        vj.fit(vj.glm("y ~ x", "logistic"), separated, loss="brier", seed=0)
+
+
+@pytest.mark.slow
+def test_fixed_effects_with_clustered_errors_need_a_target():
+    import statsmodels.formula.api as smf
+
+    data = coverage.medians(np.random.default_rng(0))[0] | {"g": np.arange(100) % 20}
+    model = vj.glm("y ~ x + C(g)", "point", groups="g")
+    with pytest.raises(vj.ModelError, match="20 groups .* 21 parameters"):
+        vj.fit(model, data, loss="squared_error")
+    options = {"groups": data["g"], "use_correction": False}
+    peer = smf.ols("y ~ x + C(g)", pd.DataFrame(data)).fit(cov_type="cluster", cov_kwds=options)
+    found = vj.calibrate(model, data, loss="squared_error", target="x")
+    assert found.eta == pytest.approx(peer.normalized_cov_params.loc["x", "x"] / peer.bse["x"] ** 2)

@@ -259,3 +259,17 @@ def test_the_distance_falls_as_root_n(loss, eta):
     np.testing.assert_allclose(vj.plots.distance(curve).lines[0].get_ydata(), curve.tv)
     with pytest.raises(ValueError, match="from 1 to 12800"):
         vj.laplace.curve(model, data, sizes=[100, 20_000], loss=loss, eta=eta)
+
+
+@pytest.mark.parametrize(("origin", "unit", "eta"), [(20_000, 1, 1), (0, 1e-5, 1), (0, 1, 1e-12)])
+def test_the_limit_ignores_a_prior_that_contradicts_the_data(conjugate, origin, unit, eta):
+    X, y = conjugate[0]["X"].copy(), conjugate[0]["y"]
+    X[:, 0], X[:, 1] = origin + unit * X[:, 0], 1
+    limit = vj.laplace.limit(linear, {"X": X, "y": y}, eta=eta)
+    np.testing.assert_allclose(limit.mean, np.linalg.lstsq(X, y)[0], rtol=1e-4)
+
+
+def test_an_interval_that_the_prior_holds_far_away_does_not_cover(conjugate):
+    X, y = conjugate[0]["X"], conjugate[0]["y"]
+    check = vj.laplace.check(vj.fit(linear, {"X": X, "y": y + 30 * X[:, 0]}, seed=0))
+    assert check.coverage["beta[0]"] < 0.01 and "beta[0]" in check.notes[0]

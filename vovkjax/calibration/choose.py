@@ -120,6 +120,12 @@ def _calibrated(
         raise ModelError("Choosing eta needs at least three rows or groups. Give it as a number.")
     if method == "safebayes":
         return by_safebayes(job, etas, variant)
+    groups = problem.bound.groups
+    if groups is not None and groups.max() < (count := min(len(job.names), problem.dim)):
+        raise ModelError(
+            f"{groups.max() + 1} groups cannot show the sampling error of {count} parameters. Name "
+            "the few that matter with vj.calibrate(..., target=), or give eta as a number."
+        )
     if method == "sandwich" or (method is None and job.minimum.smoothness == "smooth"):
         try:
             return by_sandwich(job)

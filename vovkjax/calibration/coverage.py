@@ -11,7 +11,7 @@ from vovkjax.calibration.job import Job
 from vovkjax.calibration.sandwich import with_limit_curve
 from vovkjax.engines.choose import draw
 from vovkjax.engines.populations import Populations
-from vovkjax.engines.sandwich import spreads, too_few_units
+from vovkjax.engines.sandwich import spreads
 from vovkjax.errors import ModelError
 from vovkjax.results.calibration import Calibration
 from vovkjax.target.programs import in_parallel
@@ -29,10 +29,9 @@ def by_coverage(job: Job, bootstraps: int) -> Calibration:
     target, minimum = job.problem, job.minimum
     units = target.units
     count, eta = units.max() + 1, job.target.eta
-    regular = minimum.trouble is None and not too_few_units(target)
     if minimum.smoothness == "flat":  # Its minimiser converges as n^(−1/3), and not n^(−1/2).
         eta /= count ** (1 / 3)
-    if regular:
+    if minimum.trouble is None:
         posterior, sandwich = spreads(minimum, job.values)
         if (moving := sandwich > 1e-12 * posterior).any():
             eta *= np.min(posterior[moving] / sandwich[moving]) ** 2

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from vovkjax.calibration.job import Job
+from vovkjax.calibration.sandwich import NoSandwich, by_sandwich
 from vovkjax.engines.choose import draw
 from vovkjax.engines.populations import Populations
 from vovkjax.errors import ModelError
@@ -22,7 +23,7 @@ def by_safebayes(job: Job, etas: np.ndarray | None, variant: str) -> Calibration
     """The rows are taken in a random order, so that the answer does not depend on their sorting."""
     target = job.problem
     if etas is None:
-        etas = _GRID if target.is_likelihood else 4 * job.target.eta * _GRID
+        etas = _GRID * _highest(job)
     ranks = job.rng.permutation(target.units.max() + 1)
     losses = prequential_losses(job, ranks[target.units], etas, variant)
     # Until there are more rows than parameters, the terms are mostly the prior's Monte Carlo noise.
@@ -33,6 +34,16 @@ def by_safebayes(job: Job, etas: np.ndarray | None, variant: str) -> Calibration
     return Calibration(
         float(etas[best]), "safebayes", job.level, etas, totals[:, None], [name], notes
     )
+
+
+def _highest(job: Job) -> float:
+    """SafeBayes only ever lowers eta. For a loss other than log, the sandwich's stands in for 1."""
+    if job.problem.is_likelihood:
+        return 1.0
+    try:
+        return by_sandwich(job).eta
+    except NoSandwich:
+        return job.target.eta
 
 
 def prequential_losses(job: Job, ranks: np.ndarray, etas: np.ndarray, variant: str) -> np.ndarray:

@@ -8,11 +8,15 @@ from vovkjax.calibration.job import Job
 from vovkjax.engines import curvature
 from vovkjax.engines.minimiser import Minimum
 from vovkjax.engines.newton import climb
-from vovkjax.engines.sandwich import Spreads, spreads, too_few_units
+from vovkjax.engines.sandwich import Spreads, spreads
 from vovkjax.errors import ModelError
 from vovkjax.results.calibration import Calibration
 
 _AROUND = 2.0 ** np.linspace(-3, 3, 13)
+_PERFECT = (
+    "The model can fit every row perfectly, as when classes are separated, so the data show no "
+    "sampling error for eta to match. Give eta as a number."
+)
 
 
 class NoSandwich(ModelError):
@@ -25,8 +29,6 @@ def by_sandwich(job: Job) -> Calibration:
     For k named parameters it is k / tr(A⁻¹B), with A and B their blocks of H⁻¹ and H⁻¹JH⁻¹.
     """
     minimum = job.minimum
-    if job.problem.bound.groups is not None and (few := too_few_units(job.problem)):
-        raise NoSandwich(f"The sandwich rule does not apply, because {few}. Use 'coverage'.")
     if minimum.trouble is None or minimum.tied:
         slopes = _slopes(job, minimum)
         eta = minimum.target.eta * _ratio(slopes, np.eye(len(slopes)), minimum.meat)
@@ -59,10 +61,7 @@ def _slopes(job: Job, minimum: Minimum) -> np.ndarray:
 def _ratio(basis: np.ndarray, bread: np.ndarray, meat: np.ndarray) -> float:
     claimed, real = (float(np.sum(basis * (matrix @ basis))) for matrix in (bread, meat))
     if not real > 1e-24 * abs(claimed):
-        raise NoSandwich(
-            "The model fits every row exactly, so the data show no sampling error to match. Give "
-            "eta as a number."
-        )
+        raise ModelError(_PERFECT)
     return claimed / real
 
 
@@ -70,19 +69,21 @@ def _at_the_mode(job: Job) -> Calibration | None:
     """Where the minimiser is irregular, the prior holds the mode in place. With Σ the posterior's
     covariance there, solve eta = tr(ΣH) / tr(ΣJ), which is the same rule when the prior has no say.
 
-    None if eta runs away, as it does when the classes are separated.
+    None if that does not settle.
     """
-    eta, frame, change = job.target.eta, job.modes[0], np.inf
-    for _ in range(25):
+    eta, frame = job.target.eta, job.modes[0]
+    for attempt in range(25):
         target = job.target.at(eta)
         frame = climb(target, frame, tolerance=0.01).frame
         mode = Minimum(target, frame, "smooth")
         bread = curvature.hessian(curvature.loss_gradients(target), frame)
         ratio = _ratio(_slopes(job, mode), bread, mode.meat)
-        if not ratio > 0 or (1 < change < ratio and eta > 30 * job.target.eta):
+        if not ratio > 0:
             return None
+        if attempt > 2 and ratio > 1 and eta > 100 * job.target.eta:
+            raise ModelError(_PERFECT)
         if abs(np.log(ratio)) < 0.01:
             note = f"the rule was applied at the posterior's mode, because {job.minimum.trouble}"
             return with_limit_curve(job, mode, "sandwich", note)
-        eta, change = eta * ratio, ratio
+        eta *= ratio
     return None

@@ -10,7 +10,7 @@ from vovkjax.engines.frame import Frame
 from vovkjax.target.target import Target
 
 _STEP = 3e-4  # in standard deviations; central differences are then good to about 1e-8
-_OVERWHELMING = 1e12  # times eta, which leaves the prior no say
+_OVERWHELMING = 1e40  # times eta, which leaves the prior no say
 
 Gradients = Callable[[np.ndarray], np.ndarray]
 

@@ -6,7 +6,7 @@ the point inside the support, and it settles the directions that the loss leaves
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -99,11 +99,16 @@ def natural_eta(target: Target, rng: np.random.Generator) -> float:
 
 
 def minimise(
-    target: Target, rng: np.random.Generator, modes: Sequence[Frame] | None = None
+    target: Target,
+    rng: np.random.Generator,
+    modes: Sequence[Frame] | None = None,
+    *,
+    rescale: bool = True,
 ) -> Minimum:
     """The best minimiser that the posterior's ``modes`` lead to. By default they are searched for.
 
-    Eta must be positive. It decides only which modes are tried, and what counts as a tie.
+    Eta must be positive. It decides only which modes are tried, and what counts as a tie. If
+    ``rescale``, trouble at an eta far from the loss's own scale is confirmed at that scale.
     """
     if "flat" in target.smoothness:
         return Minimum(target, Frame(np.zeros(target.dim), np.eye(target.dim)), "flat", FLAT)
@@ -113,6 +118,8 @@ def minimise(
         modes = sorted(modes, key=lambda frame: target.losses(frame.mean).sum())[:_CANDIDATES]
     found = [_descend(target, frame) for frame in modes]
     best, *others = sorted(found, key=lambda one: one.loss) if len(found) > 1 else found
+    if best.trouble and rescale and not 0.01 < target.eta / (eta := natural_eta(target, rng)) < 1e4:
+        return minimise(target.at(eta), rng, rescale=False).at(target.eta)
     if best.trouble or not (others := [m for m in others if best.frame.radius(m.z) > 1]):
         return best
     gaps = np.bincount(target.units, target.losses(others[0].z) - target.losses(best.z))
@@ -126,43 +133,72 @@ def minimise(
 def _descend(target: Target, mode: Frame) -> Minimum:
     gradients = curvature.loss_gradients(target)
     if "kinked" not in target.smoothness and (frame := curvature.polish(gradients, mode)):
-        return Minimum(target, frame, "smooth")
+        return _smooth(target, frame)
     kind = curvature.smoothness(target, mode)
     if kind == "flat":
         return Minimum(target, mode, kind, FLAT)
-    if kind == "kinked" and "kinked" not in target.smoothness:
+    if kind == "kinked":
+        return _descend_kinks(target, mode)
+    path = [mode, *_path(target, mode, 100, range(1, 4))]
+    found, boost = path, 1e3
+    trouble = None if _shrinks(path) else _unidentified(target, mode)
+    for power in range(4, 8):  # A prior far from the data lets go only at a much larger eta.
+        if not (trouble or _shrinks(found)):
+            found, boost = [*found, *_path(target, found[-1], 100, [power])], 10 * boost
+    frame = Frame(found[-1].mean, boost * found[-1].scale)
+    if _shrinks(found) and ((exact := curvature.polish(gradients, frame)) or found is path):
+        return _smooth(target, exact or frame)
+    flattest = np.linalg.svd(np.linalg.solve(mode.scale, path[-1].scale))[0][:, 0]
+    trouble = trouble or _escape(target, path) or _singular(target, mode, flattest)
+    return Minimum(target, Frame(path[-1].mean, mode.scale), kind, trouble)
+
+
+def _shrinks(path: Sequence[Frame]) -> bool:
+    """About a regular minimum, a hundred times eta narrows every direction tenfold."""
+    return bool(np.linalg.norm(np.linalg.solve(path[-2].scale, path[-1].scale), 2) < 1 / 7)
+
+
+def _smooth(target: Target, frame: Frame) -> Minimum:
+    """A loss such as Huber's may bend so sharply that a few rows make all of its Hessian. On the
+    scale of the sampling error, that bend is a kink."""
+    scores = target.scores.values()
+    if target.structure.incurred or any(not s.built_in or s.name == "crps" for s in scores):
+        scale = curvature.smoothed(target, frame)
+        if scale is not None:
+            ratios = np.linalg.svd(np.linalg.solve(frame.scale, scale), compute_uv=False) ** 2
+            if not 2 / 3 < ratios.min() <= ratios.max() < 3 / 2:
+                return Minimum(target, Frame(frame.mean, scale), "kinked")
+    return Minimum(target, frame, "smooth")
+
+
+def _descend_kinks(target: Target, mode: Frame) -> Minimum:
+    if "kinked" not in target.smoothness:
         mode = climb(target, mode, kinked=True).frame
-    path = _path(target, mode, kind == "kinked")
-    last = path[-1]
-    shrinkage = np.linalg.svd(np.linalg.solve(path[-2].scale, last.scale), compute_uv=False)[0]
-    if kind == "smooth" and shrinkage < 1 / 7:  # A regular minimum shrinks tenfold.
-        frame = Frame(last.mean, last.scale * 10 ** (len(path) - 1))
-        return Minimum(target, curvature.polish(gradients, frame) or frame, kind)
-    frame = Frame(last.mean, mode.scale)
+    path = [mode, *_path(target, mode, 10, range(1, 9), kinked=True)][::2]
+    frame = Frame(path[-1].mean, mode.scale)
     trouble = _unidentified(target, mode) or _escape(target, path)
-    if kind == "smooth" or trouble:
-        flattest = np.linalg.svd(np.linalg.solve(mode.scale, last.scale))[0][:, 0]
-        return Minimum(target, frame, kind, trouble or _singular(target, mode, flattest))
-    scale = curvature.smoothed(target, frame)
-    if scale is None:
-        trouble = "the curvature at the loss's kinks has no limit, as when many outcomes are tied"
-        return Minimum(target, frame, kind, trouble)
-    return Minimum(target, Frame(last.mean, scale), kind)
+    if trouble or (scale := curvature.smoothed(target, frame)) is None:
+        unsteady = (
+            "the loss has no steady curvature at its minimiser, as when many rows sit on a kink or "
+            "a whole region fits them all"
+        )
+        return Minimum(target, frame, "kinked", trouble or unsteady)
+    return Minimum(target, Frame(frame.mean, scale), "kinked")
 
 
-def _path(target: Target, mode: Frame, kinked: bool) -> list[Frame]:
-    """The modes at 1, 10², 10⁴, … times eta. Kinks take shorter steps, and more of them."""
-    path, factor = [mode], 10 if kinked else 100
-    for power in range(1, 9 if kinked else 4):
-        colder = target.at(target.eta * factor**power)
-        start = Frame(path[-1].mean, path[-1].scale / np.sqrt(factor))
+def _path(
+    target: Target, frame: Frame, factor: float, powers: Iterable[int], kinked: bool = False
+) -> Iterator[Frame]:
+    """The modes at eta × factor^power, each climbed from the last."""
+    for power in powers:
+        colder = target.at(target.eta * float(factor) ** power)
+        start = Frame(frame.mean, frame.scale / np.sqrt(factor))
         try:
-            path.append(climb(colder, start, tolerance=0.01, kinked=kinked).frame)
+            frame = climb(colder, start, tolerance=0.01, kinked=kinked).frame
         except ModelError:  # Under an improper prior, nothing holds the mode back.
             if power == 1:
                 raise
-            path.append(path[-1])
-    return path[::2] if kinked else path
+        yield frame
 
 
 def _unidentified(target: Target, mode: Frame) -> str | None:
@@ -184,6 +220,9 @@ def _singular(target: Target, mode: Frame, axis: np.ndarray) -> str:
 def _escape(target: Target, path: Sequence[Frame]) -> str | None:
     """Whether the mode goes on moving as eta grows, and if so whether its value does."""
     z = np.stack([frame.mean for frame in path[-3:]])
+    around = z[-1] + 1e-3 * np.vstack([path[0].scale.T, -path[0].scale.T])
+    if not np.isfinite(target.value_and_grad(around)[0]).all():
+        return f"the minimiser, {_point(target, z[-1])}, is on the boundary of the finite losses"
     earlier, later = np.linalg.norm(np.diff(path[0].whiten(z), axis=0), axis=1)
     if later < 0.3 * earlier or later < 0.02:
         return None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from vovkjax.engines.newton import describe
 from vovkjax.engines.progress import Progress
@@ -82,6 +83,7 @@ class Check:
             self.gaussian.names if self.gaussian else exact_names(target.in_own_coordinates())
         )
         self._spreads, self.notes = self._sampling_error()
+        self._coverage = self._real_coverage()
         if isinstance(found, str):
             self.verdict, self.reasons = "does not apply", [found]
             return
@@ -118,6 +120,27 @@ class Check:
         rival = "another local minimiser fits almost as well, and the coverage ignores it"
         notes = [rival] * (post._minimum.rival is not None)
         return spreads(post._minimum, self._coordinates), notes
+
+    def _real_coverage(self) -> np.ndarray:
+        """The limit's coverage, unless the prior holds a parameter far from the limit. Its interval
+        is then taken as biased by that distance, and as moving less with the data."""
+        limit, sandwich = self._spreads
+        coverage = self._spreads.coverage(self.level)
+        if np.isnan(coverage).all():
+            return coverage
+        bias = self._draws.mean(axis=(0, 1)) - self._coordinates(self._post._minimum.z[None])[0]
+        sd = self._draws.std(axis=(0, 1))
+        if not (held := (np.abs(bias) > sd) | (sd < limit / 2)).any():
+            return coverage
+        named = ", ".join(np.array(self.names)[held][:4]) + ", …" * int(held.sum() > 4)
+        self.notes.append(
+            f"the posterior of {named} is far from the limit, so its coverage is a rough figure "
+            "that allows for the bias"
+        )
+        reach, moves = ndtri((1 + self.level) / 2) * sd, sandwich * np.minimum(sd / limit, 1) ** 2
+        with np.errstate(divide="ignore"):
+            rough = ndtr((reach - bias) / moves) - ndtr((-reach - bias) / moves)
+        return np.where(held, rough, coverage)
 
     def _coordinates(self, z: np.ndarray) -> np.ndarray:
         """The sampler's points, in the coordinates of the Gaussian."""
@@ -176,7 +199,7 @@ class Check:
         in large samples. NaN where there is no sandwich."""
         import pandas as pd
 
-        return pd.Series(self._spreads.coverage(self.level), self.names, name="coverage")
+        return pd.Series(self._coverage, self.names, name="coverage")
 
     def summary(self) -> pd.DataFrame:
         """Each parameter under the posterior and the Gaussian, with its departures and coverage."""
@@ -188,7 +211,7 @@ class Check:
             columns |= {"gaussian_mean": q.mean, "gaussian_sd": np.diag(q.cov) ** 0.5}
             columns |= zip(departures.MOMENTS, self._marginals.moments.T, strict=True)
         columns |= {"sandwich_sd": self._spreads.sandwich}
-        return pd.DataFrame(columns | {"coverage": self._spreads.coverage(self.level)}, self.names)
+        return pd.DataFrame(columns | {"coverage": self._coverage}, self.names)
 
     @property
     def directions(self) -> pd.DataFrame:

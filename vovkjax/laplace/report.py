@@ -48,7 +48,7 @@ def _lines(check: Check) -> list[str]:
         span = f"{low:.0%}" if high - low < 0.005 else f"{low:.0%} to {high:.0%}"
         lines.append(f"{100 * check.level:g}% intervals really cover {span}")
         if 1 - low > 2 * (1 - check.level):
-            lines[-1] += f": that of {coverage.idxmin()} is too narrow. See vj.calibrate"
+            lines[-1] += f": that of {coverage.idxmin()} covers least. See vj.calibrate"
         elif 1 - low < (1 - check.level) / 4:
             lines[-1] += ": they are wider than they need be. See vj.calibrate"
     if len(check.names) > _SHOWN and check.gaussian is not None:

@@ -86,6 +86,8 @@ def distance(curve: Curve, *, ax: Axes | None = None) -> Axes:
     ax.plot(sizes, height / np.sqrt(sizes), "--", color="0.4", label="rate −0.5")
     ax.axhline(curve.checks[0].tolerance, color="C1", linestyle=":", label="tolerance")
     ax.set(xscale="log", yscale="log", xlabel="rows", ylabel="total variation from the Gaussian")
+    ax.tick_params(axis="x", which="minor", labelbottom=False)
+    ax.set_xticks(ticks := sizes[:: -(-len(sizes) // 6)], map(str, ticks))
     ax.legend()
     return ax
 
@@ -100,7 +102,7 @@ def eta(calibration: Calibration, *, ax: Axes | None = None) -> Axes:
     lines = ax.plot(calibration.etas, values[:, shown], ".-")
     lines.append(ax.axvline(calibration.eta, color="0.3", linestyle=":"))
     if safe:
-        ax.set_yscale("symlog")
+        ax.set(yscale="symlog", ylim=(-0.2, None))
     else:
         ax.axhline(calibration.level, color="0.6", linestyle="--")
     ax.set(xscale="log", xlabel="eta", ylabel="loss above the least" if safe else "coverage")
