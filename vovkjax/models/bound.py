@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from vovkjax.errors import ModelError
+
 
 @dataclass(frozen=True, eq=False)
 class Bound:
@@ -26,6 +28,9 @@ class Bound:
         labels: site -> {dimension name: labels}, in the order of the site's axes.
         classes: observed site -> the labels that its codes 0, 1, … stand for.
         columns: name in ``rows`` -> what to call it in a message, where the two differ.
+        fitted: ``fitted()`` lists in words what in the model was fitted to the rows, each with
+            its remedy. It is a call because testing a formula takes time that most jobs can save.
+            A column's set of categories is not listed: it is taken to be known in advance.
     """
 
     fn: Callable[..., Any]
@@ -39,8 +44,19 @@ class Bound:
     labels: Mapping[str, Mapping[str, list[Any]]] = field(default_factory=dict)
     classes: Mapping[str, np.ndarray] = field(default_factory=dict)
     columns: Mapping[str, str] = field(default_factory=dict)
+    fitted: Callable[[], list[str]] = list
 
     @property
     def n(self) -> int | None:
         """The number of rows, or None for a model that takes no arrays."""
         return next((len(column) for column in self.rows.values()), None)
+
+
+def require_unfitted(bound: Bound, job: str, alternative: str = "") -> None:
+    """Refuse a model that has seen its rows, for a ``job`` whose guarantee needs one that has not.
+
+    ``alternative`` is a further remedy that the job offers.
+    """
+    if found := bound.fitted():
+        lines = [f"{job} needs a model that was chosen before the data were seen.", *found]
+        raise ModelError(" ".join([*lines, alternative]).strip())

@@ -98,7 +98,7 @@ def _materialize(spec: Any, frame: Any, scope: Mapping[str, Any], terms: Sequenc
 
 @dataclass(frozen=True)
 class _Computed:
-    """The terms that formulaic evaluates on every call, and a few training rows to test it on."""
+    """The terms that formulaic evaluates on every call, and training rows to test it on."""
 
     terms: Sequence[Term]
     spec: Any
@@ -106,6 +106,7 @@ class _Computed:
     scope: Mapping[str, Any]
     sample: Any
     expected: np.ndarray
+    training: Any
 
     def __call__(self, data: Columns) -> dict[Term, np.ndarray]:
         if not self._row_by_row:
@@ -123,8 +124,35 @@ class _Computed:
 
     @cached_property
     def _row_by_row(self) -> bool:
-        rounding = 1e-8 * np.abs(self.expected).max(axis=0)
-        return bool(np.all(np.abs(self._evaluate(self.sample) - self.expected) <= rounding + 1e-12))
+        return _agree(self._evaluate(self.sample), self.expected)
+
+    def is_fitted(self, term: Term, inputs: Sequence[str]) -> bool:
+        """Whether the term, fitted afresh to some of the rows, gives them other values.
+
+        The lower and the upper half of each input move any centre, scale, knot or extreme. One
+        row alone moves a frequency.
+        """
+        spec = self.spec.subset([term.source])
+
+        def afresh(frame: Any) -> np.ndarray:
+            forgetful = spec.update(transform_state={})
+            frame = frame.reset_index(drop=True)
+            return np.asarray(_materialize(forgetful, frame, self.scope, [term]), np.float64)
+
+        frame = self.training[list(dict.fromkeys(inputs))]
+        subsets = [np.arange(1)]
+        for name in frame:
+            subsets += np.array_split(np.asarray(frame[name].argsort()), min(2, len(frame)))
+        try:
+            whole = afresh(frame)
+            return not all(_agree(afresh(frame.iloc[rows]), whole[rows]) for rows in subsets)
+        except DataError:
+            return True
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    rounding = 1e-8 * np.abs(expected).max(axis=0, initial=0)
+    return bool(np.all(np.abs(found - expected) <= rounding + 1e-12))
 
 
 def _frame(readers: Mapping[str, Reader], data: Columns) -> Any:
@@ -149,6 +177,13 @@ class Design:
     inputs: Mapping[Term, Sequence[str]]
     lookups: Mapping[Term, tuple[np.ndarray, np.ndarray]]
     computed: _Computed | None
+
+    def fitted_terms(self) -> list[str]:
+        """The terms whose value in one row depends on the other training rows."""
+        if self.computed is None:
+            return []
+        is_fitted = self.computed.is_fitted
+        return [str(t.source) for t in self.computed.terms if is_fitted(t, self.inputs[t])]
 
     def matrix(self, data: Columns, n: int) -> np.ndarray:
         """The n × d float64 matrix of new rows."""
@@ -248,7 +283,7 @@ def fit_design(
         if rest := [term for term in rest if term not in lookups]:
             rows = np.unique(np.linspace(0, n - 1, min(4, (n + 1) // 2)).astype(int))
             sample = frame.iloc[rows].reset_index(drop=True)
-            computed = _Computed(rest, spec, readers, visible, sample, matrix[rows])
+            computed = _Computed(rest, spec, readers, visible, sample, matrix[rows], frame)
 
     labels: list[str] = []
     slices = {}

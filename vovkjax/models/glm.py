@@ -6,6 +6,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -134,6 +135,25 @@ def _regression(family: Family, priors: Mapping[str, Any]) -> Callable[..., None
         numpyro.sample("y", family.forecast(*parameters), obs=y)
 
     return regression
+
+
+def _fitted(defaults: Collection[str], designs: Mapping[str, Design]) -> list[str]:
+    """What was fitted to the rows: the default priors in use, and terms such as scale(x)."""
+    found = []
+    examples = {"beta_loc": ("beta", "dist.Normal(0, 1)"), "spread": ("sigma", "1.0")}
+    if sites := dict(examples[name] for name in defaults if name in examples):
+        given = ", ".join(f"{site!r}: {example}" for site, example in sites.items())
+        found.append(
+            f"The default prior of {' and '.join(map(repr, sites))} is scaled to the data: "
+            f"give vj.glm an explicit one, such as prior={{{given}}}."
+        )
+    if terms := [term for design in designs.values() for term in design.fitted_terms()]:
+        found.append(
+            f"The formula fits {', '.join(terms)} to the data: write the numbers in, as in "
+            "I((x - 50) / 10), poly(x, 2, raw=True) or "
+            "bs(x, knots=[5], lower_bound=0, upper_bound=10)."
+        )
+    return found
 
 
 def _take(table: Table, names: Iterable[str]) -> tuple[dict[str, Any], int]:
@@ -266,4 +286,5 @@ class GLM(Model):
             labels={"beta": labels},
             classes={} if classes is None else {"y": classes},
             columns=names,
+            fitted=partial(_fitted, defaults, designs),
         )
