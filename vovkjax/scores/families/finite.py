@@ -108,6 +108,11 @@ class BernoulliLogits(Table):
     def mean(self) -> Array:
         return lax.logistic(self.parameter("logits"))
 
+    @property
+    def mode(self) -> Array:
+        t = self.parameter("logits")
+        return jnp.where(jnp.isnan(t), jnp.nan, real(t > 0))
+
 
 class BernoulliProbs(Table):
     @property
