@@ -161,6 +161,7 @@ def test_the_fewest_rows():
         vj.certify(plain, two, loss="brier", learn_prior=0.1)
 
 
+@pytest.mark.slow
 def test_a_loss_of_nan_is_an_error():
     def undefined(x, y):
         observe(jnp.log(slope()) * x, y)
@@ -182,6 +183,7 @@ def several(x, y, pair, seen):
         numpyro.sample("pair", dist.Delta(b * x[:, None] * jnp.ones(2)), obs=pair)
 
 
+@pytest.mark.slow
 def test_sites_scales_and_masks_make_the_range():
     seen = np.c_[DATA["k"] > 0, DATA["k"] < 2]
     pair = np.where(seen, np.c_[DATA["v"], -DATA["v"]], np.nan)

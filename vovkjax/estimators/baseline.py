@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from scipy.optimize import minimize
 
 from vovkjax.models.run import Run
 from vovkjax.scores import Score, unwrap
@@ -49,6 +48,8 @@ class _Scored:
 
 
 def _least(target: Target, site: str, z: np.ndarray, weights: np.ndarray) -> float:
+    from scipy.optimize import minimize  # It is slow to import.
+
     forecasts, *rest = target.evaluate(_Scored(site), z, len(z))
     y, mask, scale = (part[0] for part in rest)
     weights = (weights * scale.T * mask.T).T
