@@ -145,6 +145,16 @@ class Run:
             outcomes[name] = outcome._replace(scale=scale)
         return replace(self, outcomes=outcomes)
 
+    def penalised(self, name: str, shares: Array) -> Run:
+        """The same run with further losses: ``shares`` times minus the log prior density of the
+        sites' values, which has no Jacobian."""
+        terms = [
+            jnp.sum(s.distribution.log_prob(s.value) * (1 if s.scale is None else s.scale))
+            for s in self.latents.values()
+        ]
+        unit = dist.Unit(shares * sum([*terms, *self.prior_factors.values()]))
+        return replace(self, outcomes=self.outcomes | {name: Outcome(unit, None, 1.0, True)})
+
     def flat(self, *, centred: bool = False) -> Array:
         """The flat vector of this run, or its counterpart with no site decentred."""
         parts = [

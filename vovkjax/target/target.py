@@ -30,6 +30,9 @@ from vovkjax.target.survey import survey
 WEIGHT = "vovkjax weight"
 """A column of this name is not passed to the model. It multiplies each row's losses."""
 
+PENALTY = "vovkjax penalty"
+"""Nor is one of this name. Each row's loss gains that multiple of minus the log prior density."""
+
 _BLOCK = 2**21  # the most losses that one compiled call holds at once
 # Batched LAPACK calls wait on XLA's thread pool from inside it, so two at once can deadlock.
 _FACTORISING = threading.Lock()
@@ -329,10 +332,11 @@ def _traced(bound: Bound, baked: frozenset[str]) -> dict[str, np.ndarray]:
 def execute(bound: Bound, baked: frozenset[str], arrays: Any, **start: Any) -> Run:
     """Run the model on traced ``arrays``; ``start`` says at which parameters."""
     fixed = {k: v for k, v in {**bound.rows, **bound.constants}.items() if k in baked}
-    given = {name: array for name, array in arrays.items() if name != WEIGHT}
+    given = {name: array for name, array in arrays.items() if name not in (WEIGHT, PENALTY)}
     model = partial(bound.fn, **given, **fixed, **bound.static)
     run = sites.run(model, factors=bound.factors, **start)
-    return run.weighted(arrays[WEIGHT]) if WEIGHT in arrays else run
+    run = run.weighted(arrays[WEIGHT]) if WEIGHT in arrays else run
+    return run.penalised(PENALTY, arrays[PENALTY]) if PENALTY in arrays else run
 
 
 def _survey(bound: Bound, loss: Any, baked: frozenset[str]) -> Structure:
