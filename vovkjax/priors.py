@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -51,6 +52,7 @@ def _log_volume(radius: ArrayLike, dim: int) -> jax.Array:
     return dim * jnp.log(radius) + (dim / 2 * math.log(math.pi) - math.lgamma(dim / 2 + 1))
 
 
+@partial(jax.jit, static_argnums=1)  # Every public call traces the model, and so this.
 def _log_shrinkage(x: jax.Array, dim: int) -> jax.Array:
     """log(P(a, x) / xᵃ) / d, with a = d/2 and P the regularised lower incomplete gamma function.
 
