@@ -72,6 +72,7 @@ def test_ridge(eta):
     np.testing.assert_allclose(found.params["beta"], ridge.coef_, atol=1e-10)
 
 
+@slow
 def test_lasso():
     data = linear_data()
     model = regression(dist.Laplace(0, 0.05), dist.Delta)
@@ -81,6 +82,7 @@ def test_lasso():
     np.testing.assert_allclose(found.params["beta"], lasso.coef_, atol=1e-5)
 
 
+@slow
 def test_quantile_regression():
     data = linear_data()
     model = regression(dist.Normal(0, 1), dist.Delta)
@@ -89,6 +91,7 @@ def test_quantile_regression():
     np.testing.assert_allclose(found.params["beta"], exact.coef_, atol=1e-5)
 
 
+@slow
 @pytest.mark.parametrize(("shape", "y"), [(3.0, [2, 0, 5]), (1.0, [0, 0, 0])])
 def test_the_map_has_no_jacobian(shape, y):
     def model(shape, y):
@@ -108,6 +111,7 @@ def test_non_negative_least_squares():
     assert "boundary" in found.notes[0]
 
 
+@slow
 def test_a_free_scale_and_uncentred_columns():
     x = np.arange(4000.0, 4060)
     y = 1e3 * (0.3 * x + np.random.default_rng(0).standard_normal(60))

@@ -168,3 +168,13 @@ def test_bad_input():
     for options in ({"subsets": 0}, {"subsets": 2.5}, {"share": 1}, {"eta": np.nan}):
         with pytest.raises(ValueError, match=next(iter(options))):
             vj.aha(model, labelled(), **options)
+
+
+def test_more_columns_than_rows_and_one_of_zeros():
+    data = labelled(n=12, d=16)
+    data["X"][:, 3] = 0
+    found = vj.aha(in_ball(2.0), data, seed=0)
+    assert not found.notes
+    for beta, X, y in subsets(found, data):
+        descent = (special.expit(-margins(beta, X, y)) * (2 * y - 1)) @ X
+        np.testing.assert_allclose(beta, 2 * descent / np.linalg.norm(descent), atol=1e-4)

@@ -181,6 +181,10 @@ class _Descent:
         program = self.target.compile(_hessian)
         hessians = np.stack(in_parallel(lambda k: program(self.x[k], self.weights[k]), index))
         hessians = np.nan_to_num(hessians, posinf=0, neginf=0)
+        if ball := self._ball(index):  # A sliver of the multiplier keeps flat directions finite.
+            slivers = 1e-4 * ball.norm(self.gradients[index]) / ball.radius
+            within = np.arange(self.target.dim)[ball.where]
+            hessians[:, within, within] += slivers[:, None]
         diagonal = np.abs(np.diagonal(hessians, axis1=1, axis2=2))
         least = 1e-30 * diagonal.max(axis=1, keepdims=True) + 1e-250
         scales = np.maximum(diagonal, least)[:, :, None] ** -0.5

@@ -84,7 +84,7 @@ def pose(target: Target) -> Problem:
     ball, start = None, 0
     for name, shape in target.structure.shapes.items():
         if ball is None and name in radii and len(shape) == 1 and np.ptp(radii[name]) == 0:
-            ball = Ball(slice(start, start + shape[0]), np.float64(radii[name].flat[0]))
+            ball = Ball(slice(start, start + shape[0]), np.asarray(radii[name].flat[0]))
         start += math.prod(shape)
     return Problem(target, *_shapes[target.structure], ball, values[0])
 
