@@ -1,0 +1,1 @@
+"""The experiments of docs/experiments.md, one to a module."""
