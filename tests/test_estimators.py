@@ -220,7 +220,7 @@ def test_the_map_under_zero_one_loss():
 
 
 @slow
-def test_a_density_without_a_maximum_is_an_error():
+def test_a_density_without_a_maximum():
     def model(y):
         tau = numpyro.sample("tau", dist.HalfNormal(1))
         numpyro.sample(
@@ -229,6 +229,14 @@ def test_a_density_without_a_maximum_is_an_error():
 
     with pytest.raises(vj.ModelError, match="No optimum exists.*'tau'"):
         vj.generalized_map(model, {"y": np.array([0.3, -0.2, 0.1, 0.4])}, seed=0)
+
+    def profile(tau):
+        return tau**2 / 2 + 4 * np.log(tau) + y @ y / (2 + 2 * tau**2)
+
+    y = np.array([9.0, -6, 3, 12])
+    found = vj.generalized_map(model, {"y": y}, seed=0)
+    assert found.params["tau"] == pytest.approx(optimize.fminbound(profile, 1, 9), abs=1e-4)
+    assert "local optimum" in found.notes[0]
 
 
 @slow

@@ -96,7 +96,8 @@ class _Descent:
         for turn in range(_ROUNDS):
             if not len(index := index[~self._vanished(index)]):
                 break
-            regular = self._measure(index)
+            least = self._measure(index)
+            regular, curved = least > _SINGULAR, np.abs(least) > _SINGULAR
             if turn == 0:
                 earlier[index] = self.roots[index] if first is None else first
             growth = np.linalg.solve(earlier[index], self.roots[index])
@@ -105,7 +106,7 @@ class _Descent:
             self.settled[index] = arrived & (
                 self.pressed[index] & self.compact | regular & (steady | self.compact)
             )
-            index = index[~arrived & (regular & steady | (self.ball is not None))]
+            index = index[~arrived & (curved & steady | (self.ball is not None))]
             near, going = self._steps(index, 3 + self.target.dim // 16)
             if len(near):
                 self._refresh(near)
@@ -177,7 +178,7 @@ class _Descent:
         return taken
 
     def _measure(self, index: np.ndarray) -> np.ndarray:
-        """Take roots from the exact Hessians. Returns which are positive definite."""
+        """Take roots from the exact Hessians. Returns their least scaled eigenvalues."""
         program = self.target.compile(_hessian)
         hessians = np.stack(in_parallel(lambda k: program(self.x[k], self.weights[k]), index))
         hessians = np.nan_to_num(hessians, posinf=0, neginf=0)
@@ -191,7 +192,7 @@ class _Descent:
         curvatures, axes = np.linalg.eigh(scales * hessians * scales.mT)
         sizes = np.maximum(np.abs(curvatures), _SINGULAR)
         self.roots[index] = scales * axes / np.sqrt(sizes)[:, None, :]
-        return curvatures[:, 0] > _SINGULAR
+        return curvatures[:, 0]
 
     def _ball(self, index: np.ndarray) -> Ball | None:
         return self.ball and self.ball._replace(radius=self.ball.radius[index])

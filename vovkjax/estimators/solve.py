@@ -36,7 +36,7 @@ def solve(
     """``stepped`` is what :func:`is_stepped` says of the loss."""
     if stepped:
         return _annealed(problem, rng)
-    if problem.convex and (ends := _descended(problem, problem.centre, tolerance)):
+    if problem.convex and (ends := _descended(problem, problem.centre[None], tolerance)):
         return Solution(ends.x[0], root=ends.roots[0])
     try:
         with np.errstate(all="ignore"):
@@ -45,8 +45,13 @@ def solve(
         if not str(error).startswith("No posterior exists"):
             raise
         raise ModelError(str(error).replace("No posterior", "No finite minimiser", 1)) from None
-    if not found.failure and (ends := _descended(problem, found.x, tolerance)):
+    if not found.failure and (ends := _descended(problem, found.x[None], tolerance)):
         return replace(found, x=ends.x[0], root=ends.roots[0])
+    if found.is_spike:  # It outweighs any ordinary minimum, which the search will have dropped.
+        starts = problem.target.own_values(problem.target.prior_draws(rng, 16))
+        if ends := _descended(problem, starts, _TOLERANCE):
+            note = f"this is the best local optimum that a search found, for {found.failure}"
+            return Solution(ends.x[0], (note,), root=ends.roots[0])
     return found
 
 
@@ -64,13 +69,13 @@ def is_stepped(problem: Problem, rng: np.random.Generator) -> bool:
 
 
 def _descended(problem: Problem, x: np.ndarray, tolerance: float) -> Ends | None:
+    """The descents from these points that ended at a minimum, best first; or None."""
     if problem.smooth:
-        weights = np.ones((1, problem.target.structure.terms))
+        weights = np.ones((len(x), problem.target.structure.terms))
         with suppress(NotImplementedError):  # The loss has no second derivative in JAX.
-            ends = descend(
-                problem.own, x[None], weights, problem.ball, tolerance=tolerance, width=1
-            )
-            return ends if ends.settled[0] else None
+            ends = descend(problem.own, x, weights, problem.ball, tolerance=tolerance, width=1)
+            order = [k for k in np.argsort(ends.values) if ends.settled[k]]
+            return Ends(*(part[order] for part in ends)) if order else None
     return None
 
 
