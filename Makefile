@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python -m
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench reproduce
 
 demo: $(VENV)/.installed
 	$(RUN) vovkjax

@@ -9,6 +9,9 @@ import numpyro  # noqa: F401
 from vovkjax import datasets, priors, scores
 from vovkjax.calibration.choose import calibrate
 from vovkjax.errors import ConvergenceError, DataError, ModelError
+from vovkjax.estimators.aha import aha
+from vovkjax.estimators.certify import certify
+from vovkjax.estimators.point import erm, generalized_map
 from vovkjax.fit import fit
 from vovkjax.models.glm import glm
 from vovkjax.models.model import Model
@@ -35,9 +38,13 @@ __all__ = [
     "ModelError",
     "Posterior",
     "Predictive",
+    "aha",
     "calibrate",
+    "certify",
     "datasets",
+    "erm",
     "fit",
+    "generalized_map",
     "glm",
     "incur",
     "laplace",

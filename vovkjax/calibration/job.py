@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vovkjax.engines.frame import Frame
-from vovkjax.engines.minimiser import Minimum, minimise, natural_eta
+from vovkjax.engines.minimiser import Minimum, follow, natural_eta
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.sandwich import site_scalars
 from vovkjax.engines.search import find_modes
@@ -43,7 +43,7 @@ class Job:
 
     @cached_property
     def minimum(self) -> Minimum:
-        return minimise(self.target, self.rng, self.modes)
+        return follow(self.target, self.rng, self.modes)
 
     @property
     def flat(self) -> bool:

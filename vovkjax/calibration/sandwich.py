@@ -29,7 +29,7 @@ def by_sandwich(job: Job) -> Calibration:
     For k named parameters it is k / tr(A⁻¹B), with A and B their blocks of H⁻¹ and H⁻¹JH⁻¹.
     """
     minimum = job.minimum
-    if minimum.trouble is None or minimum.tied:
+    if minimum.trouble is None or minimum.trouble.kind == "tie":
         slopes = _slopes(job, minimum)
         eta = minimum.target.eta * _ratio(slopes, np.eye(len(slopes)), minimum.meat)
         return with_limit_curve(job, minimum.at(eta), "sandwich")

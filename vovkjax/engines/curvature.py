@@ -83,6 +83,8 @@ def smoothed(target: Target, frame: Frame) -> np.ndarray | None:
     settle, as when many rows sit on a kink.
     """
     dim, gradients = target.dim, loss_gradients(target)
+    if target.structure.terms < dim:
+        return None
     noise = np.random.default_rng(0).standard_normal((max(64, 4 * dim), dim))
     noise = np.linalg.qr(noise)[0] * np.sqrt(len(noise))
     width = np.sqrt(max(1.25 * target.weights.sum() ** (1 / 3) / dim, 1))

@@ -9,20 +9,39 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from vovkjax.engines import curvature
 from vovkjax.engines.frame import Frame
-from vovkjax.engines.newton import climb, describe
+from vovkjax.engines.newton import NoPosterior, climb, describe
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.search import find_modes, first_mode, thinned
-from vovkjax.errors import ModelError
 from vovkjax.target.start import starting_point
 from vovkjax.target.target import Target
 
 _CANDIDATES = 4
-FLAT = "the loss is piecewise constant, so it has no curvature and its minimiser is a whole region"
+
+
+class Trouble(NamedTuple):
+    """What makes a minimiser irregular. As a string, it is a clause that can follow "because"."""
+
+    kind: Literal["flat", "tie", "singular", "boundary", "infinity", "kinks"]
+    words: str
+
+    def __str__(self) -> str:
+        return self.words
+
+
+_FLAT = Trouble(
+    "flat", "the loss is piecewise constant, so it has no curvature and its minimiser is a region"
+)
+_UNSTEADY = Trouble(
+    "kinks",
+    "the loss has no steady curvature at its minimiser, as when many rows sit on a kink or a whole "
+    "region fits them all",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +52,13 @@ class Minimum:
         frame: the minimiser. If it is regular, the scale is the root of (eta · n · H)⁻¹.
         smoothness: "smooth", "kinked" or "flat".
         trouble: why the Gaussian limit does not hold there, or None.
-        tied: whether that is only because other minimisers, perhaps mirror images, are as good.
         rival: another local minimiser that further data could well prefer, if there is one.
     """
 
     target: Target
     frame: Frame
     smoothness: str
-    trouble: str | None = None
-    tied: bool = False
+    trouble: Trouble | None = None
     rival: np.ndarray | None = None
 
     @property
@@ -99,33 +116,37 @@ def natural_eta(target: Target, rng: np.random.Generator) -> float:
 
 
 def minimise(
-    target: Target,
-    rng: np.random.Generator,
-    modes: Sequence[Frame] | None = None,
-    *,
-    rescale: bool = True,
+    target: Target, rng: np.random.Generator, modes: Sequence[Frame] | None = None
+) -> Minimum:
+    """:func:`follow`, with any trouble confirmed at an eta near the loss's own scale."""
+    found = follow(target, rng, modes)
+    if found.trouble in (None, _FLAT):
+        return found
+    eta = natural_eta(target, rng)
+    return found if 0.01 < target.eta / eta < 1e4 else follow(target.at(eta), rng).at(target.eta)
+
+
+def follow(
+    target: Target, rng: np.random.Generator, modes: Sequence[Frame] | None = None
 ) -> Minimum:
     """The best minimiser that the posterior's ``modes`` lead to. By default they are searched for.
 
-    Eta must be positive. It decides only which modes are tried, and what counts as a tie. If
-    ``rescale``, trouble at an eta far from the loss's own scale is confirmed at that scale.
+    Eta must be positive. It decides only which modes are tried, and what counts as a tie.
     """
     if "flat" in target.smoothness:
-        return Minimum(target, Frame(np.zeros(target.dim), np.eye(target.dim)), "flat", FLAT)
+        return Minimum(target, Frame(np.zeros(target.dim), np.eye(target.dim)), "flat", _FLAT)
     if not modes:
         modes = [mode.frame for mode in find_modes(target, rng, Progress(False)).found]
     if len(modes) > _CANDIDATES:
         modes = sorted(modes, key=lambda frame: target.losses(frame.mean).sum())[:_CANDIDATES]
     found = [_descend(target, frame) for frame in modes]
     best, *others = sorted(found, key=lambda one: one.loss) if len(found) > 1 else found
-    if best.trouble and rescale and not 0.01 < target.eta / (eta := natural_eta(target, rng)) < 1e4:
-        return minimise(target.at(eta), rng, rescale=False).at(target.eta)
     if best.trouble or not (others := [m for m in others if best.frame.radius(m.z) > 1]):
         return best
     gaps = np.bincount(target.units, target.losses(others[0].z) - target.losses(best.z))
     if target.eta * gaps.sum() < 1:
         where = f"{_point(target, best.z)} and {_point(target, others[0].z)}"
-        return replace(best, trouble=f"the loss has tied minimisers, at {where}", tied=True)
+        return replace(best, trouble=Trouble("tie", f"the loss has tied minimisers, at {where}"))
     close = not others[0].trouble and gaps.sum() < 2 * gaps.std() * np.sqrt(len(gaps))
     return replace(best, rival=others[0].z if close else None)
 
@@ -136,7 +157,7 @@ def _descend(target: Target, mode: Frame) -> Minimum:
         return _smooth(target, frame)
     kind = curvature.smoothness(target, mode)
     if kind == "flat":
-        return Minimum(target, mode, kind, FLAT)
+        return Minimum(target, mode, kind, _FLAT)
     if kind == "kinked":
         return _descend_kinks(target, mode)
     path = [mode, *_path(target, mode, 100, range(1, 4))]
@@ -178,11 +199,7 @@ def _descend_kinks(target: Target, mode: Frame) -> Minimum:
     frame = Frame(path[-1].mean, mode.scale)
     trouble = _unidentified(target, mode) or _escape(target, path)
     if trouble or (scale := curvature.smoothed(target, frame)) is None:
-        unsteady = (
-            "the loss has no steady curvature at its minimiser, as when many rows sit on a kink or "
-            "a whole region fits them all"
-        )
-        return Minimum(target, frame, "kinked", trouble or unsteady)
+        return Minimum(target, frame, "kinked", trouble or _UNSTEADY)
     return Minimum(target, Frame(frame.mean, scale), "kinked")
 
 
@@ -195,13 +212,13 @@ def _path(
         start = Frame(frame.mean, frame.scale / np.sqrt(factor))
         try:
             frame = climb(colder, start, tolerance=0.01, kinked=kinked).frame
-        except ModelError:  # Under an improper prior, nothing holds the mode back.
+        except NoPosterior:  # Under an improper prior, nothing holds the mode back.
             if power == 1:
                 raise
         yield frame
 
 
-def _unidentified(target: Target, mode: Frame) -> str | None:
+def _unidentified(target: Target, mode: Frame) -> Trouble | None:
     """Whether some direction changes no row's loss, at an arbitrary point near the mode."""
     nearby = Frame(mode.colour(0.3 * np.sin(np.arange(1.0, target.dim + 1))), mode.scale)
     rows = np.nan_to_num(curvature.jacobian(target.loss_matrix, nearby), posinf=0, neginf=0)
@@ -209,20 +226,21 @@ def _unidentified(target: Target, mode: Frame) -> str | None:
     return _singular(target, mode, axes[:, 0]) if sizes[0] < 1e-12 * sizes[-1] else None
 
 
-def _singular(target: Target, mode: Frame, axis: np.ndarray) -> str:
+def _singular(target: Target, mode: Frame, axis: np.ndarray) -> Trouble:
     moved = np.diff(target.own_values(mode.colour(np.outer([0, 1e-6], axis))), axis=0)[0]
-    return (
+    return Trouble(
+        "singular",
         f"the Hessian is singular: the loss is flat along {describe(target, moved)}, which the "
-        "prior alone decides"
+        "prior alone decides",
     )
 
 
-def _escape(target: Target, path: Sequence[Frame]) -> str | None:
+def _escape(target: Target, path: Sequence[Frame]) -> Trouble | None:
     """Whether the mode goes on moving as eta grows, and if so whether its value does."""
     z = np.stack([frame.mean for frame in path[-3:]])
     around = z[-1] + 1e-3 * np.vstack([path[0].scale.T, -path[0].scale.T])
     if not np.isfinite(target.value_and_grad(around)[0]).all():
-        return f"the minimiser, {_point(target, z[-1])}, is on the boundary of the finite losses"
+        return _boundary(target, z[-1], "the finite losses")
     earlier, later = np.linalg.norm(np.diff(path[0].whiten(z), axis=0), axis=1)
     if later < 0.3 * earlier or later < 0.02:
         return None
@@ -230,10 +248,19 @@ def _escape(target: Target, path: Sequence[Frame]) -> str | None:
     spread = np.linalg.norm(curvature.jacobian(target.own_values, path[0]), axis=1) + 1e-300
     earlier, later = np.linalg.norm(steps / spread, axis=1)
     if later <= 0.2 * earlier:
-        return f"the minimiser, {_point(target, z[-1])}, is on the boundary of the prior's support"
-    return (
-        f"no finite minimiser exists: the loss goes on falling to infinity along "
-        f"{describe(target, steps[-1])}, as when classes are separated"
+        return _boundary(target, z[-1], "the prior's support")
+    return runaway(target, steps[-1])
+
+
+def _boundary(target: Target, z: np.ndarray, of: str) -> Trouble:
+    return Trouble("boundary", f"the minimiser, {_point(target, z)}, is on the boundary of {of}")
+
+
+def runaway(target: Target, direction: np.ndarray) -> Trouble:
+    return Trouble(
+        "infinity",
+        f"no finite minimiser exists: the loss goes on falling along {describe(target, direction)} "
+        "to infinity, as when classes are separated",
     )
 
 

@@ -19,6 +19,10 @@ _FINE, _COARSE = 1e-4, 1.0  # differencing steps, in standard deviations
 _STEPS = 2.0 ** np.array([0, -1, 1, -2, 2, -3, -4, -6, 3, 5, 8, -5, *range(-7, -47, -2)])
 
 
+class NoPosterior(ModelError):
+    """The density does not fall along some direction."""
+
+
 class Mode(NamedTuple):
     """A local maximum with its Gaussian. ``settled`` is False if the climb ran out of steps."""
 
@@ -163,10 +167,10 @@ def describe(target: Target, direction: np.ndarray, most: int = 8) -> str:
     return " ".join(f"{direction[i]:+.3g} {names[i]}" for i in largest if abs(direction[i]) > 1e-3)
 
 
-def no_posterior(target: Target, direction: np.ndarray) -> ModelError:
+def no_posterior(target: Target, direction: np.ndarray) -> NoPosterior:
     """The error for a density that does not fall along ``direction``."""
     along = describe(target, direction * np.sign(direction[np.abs(direction).argmax()]))
-    return ModelError(
+    return NoPosterior(
         f"No posterior exists: the density is flat along the direction {along}, and the "
         f"prior of {', '.join(map(repr, target.structure.improper))} is improper. Give it a proper "
         "prior, or remove the redundant column."

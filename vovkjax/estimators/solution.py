@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vovkjax.engines.frame import Frame
-from vovkjax.engines.minimiser import Minimum, minimise
-from vovkjax.engines.newton import describe
+from vovkjax.engines.minimiser import Minimum, follow, runaway
 from vovkjax.errors import ModelError
 from vovkjax.estimators.problem import Problem
 from vovkjax.target.target import Target
 
 _EDGE = 30.0  # an unconstrained coordinate beyond this is within rounding of its boundary
-_RUNAWAY = "no finite minimiser"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +22,7 @@ class Solution:
     Attributes:
         notes: what a user should know of it.
         failure: why no minimiser exists, if none does. ``x`` is then only on the way there.
+        is_spike: whether the loss falls without limit at an edge of the support, not at infinity.
         others: further local minimisers.
         root: of the inverse Hessian at ``x``, if a descent ended there.
         region: if ``x`` was found by annealing, the Gaussian that this started from.
@@ -32,14 +31,10 @@ class Solution:
     x: np.ndarray
     notes: tuple[str, ...] = ()
     failure: str | None = None
+    is_spike: bool = False
     others: list[np.ndarray] = field(default_factory=list)
     root: np.ndarray | None = None
     region: Frame | None = None
-
-    @property
-    def is_spike(self) -> bool:
-        """Whether the loss falls without limit at an edge of the support, and not at infinity."""
-        return self.failure is not None and not self.failure.startswith(_RUNAWAY)
 
     def refusal(self, detail: str = "") -> ModelError:
         """The error for a solution that has failed."""
@@ -58,26 +53,24 @@ def judge(problem: Problem, found: Minimum, rng: np.random.Generator) -> Solutio
     target, trouble, ball = found.target, found.trouble, problem.ball
     x = earlier = target.own_values(found.z[None])[0]
     if spike := _spike(target, found.z):
-        return Solution(x, failure=spike)
-    if trouble and not found.tied and found.smoothness == "smooth":
-        further = minimise(target.at(1e3 * target.eta), rng, [found.frame])
+        return Solution(x, failure=spike, is_spike=True)
+    tied = trouble is not None and trouble.kind == "tie"
+    if trouble and not tied and found.smoothness == "smooth":
+        further = follow(target.at(1e3 * target.eta), rng, [found.frame])
         x = target.own_values(further.z[None])[0]
     if ball is not None:
         outermost = ball.onto(x[None])[0]
         there, here = problem.own.loss_matrix(np.stack([outermost, x])).sum(axis=1)
         if there <= here:
             x, earlier = outermost, ball.onto(earlier[None])[0]
-            trouble = trouble if found.tied or not problem.bounded else None
+            trouble = trouble if tied or not problem.bounded else None
     if not problem.bounded:
         if problem.smooth and (direction := _runaway(problem.own, x, earlier)) is not None:
-            trouble = (
-                f"{_RUNAWAY} exists: the loss goes on falling to infinity along "
-                f"{describe(target, direction)}, as when classes are separated"
-            )
-        if trouble and trouble.startswith(_RUNAWAY):
-            return Solution(x, failure=trouble)
+            trouble = runaway(target, direction)
+        if trouble and trouble.kind == "infinity":
+            return Solution(x, failure=str(trouble))
     # What is said of the curvature at kinks concerns the Gaussian limit alone.
-    silent = trouble is None or trouble.startswith(("the curvature", _RUNAWAY))
+    silent = trouble is None or trouble.kind in ("kinks", "infinity")
     return Solution(x, () if silent else (str(trouble),))
 
 

@@ -15,9 +15,9 @@ from vovkjax.engines.annealing import anneal
 from vovkjax.engines.curvature import loss_gradients
 from vovkjax.engines.descent import Ends, descend
 from vovkjax.engines.frame import Frame
-from vovkjax.engines.minimiser import minimise, natural_eta
+from vovkjax.engines.minimiser import follow, natural_eta
 from vovkjax.engines.mixture import around
-from vovkjax.engines.newton import climb
+from vovkjax.engines.newton import NoPosterior, climb
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.search import find_modes, first_mode
 from vovkjax.errors import ModelError
@@ -41,9 +41,7 @@ def solve(
     try:
         with np.errstate(all="ignore"):
             found = _followed(problem, rng)
-    except ModelError as error:  # Under an improper prior, the modes have no limit to follow.
-        if not str(error).startswith("No posterior exists"):
-            raise
+    except NoPosterior as error:  # Under an improper prior, the modes have no limit to follow.
         raise ModelError(str(error).replace("No posterior", "No finite minimiser", 1)) from None
     if not found.failure and (ends := _descended(problem, found.x[None], tolerance)):
         return replace(found, x=ends.x[0], root=ends.roots[0])
@@ -85,7 +83,7 @@ def _followed(problem: Problem, rng: np.random.Generator) -> Solution:
     target = target.at(natural_eta(target, rng))
     if problem.unimodal:
         factor, frame = _overruled(target, rng)
-        return judge(problem, minimise(target.at(factor * target.eta), rng, [frame]), rng)
+        return judge(problem, follow(target.at(factor * target.eta), rng, [frame]), rng)
     factor = 1.0
     with suppress(ValueError):  # Log loss is undefined or infinite here.
         factor = _overruled(target.surrogate(), rng)[0]
@@ -94,7 +92,7 @@ def _followed(problem: Problem, rng: np.random.Generator) -> Solution:
         heavy = heavier(target, weight)
         modes = find_modes(heavy, rng, Progress(False))
         frames = [mode.frame for mode in modes.found]
-        solutions.append(judge(problem, minimise(heavy, rng, frames), rng))
+        solutions.append(judge(problem, follow(heavy, rng, frames), rng))
         others += list(heavy.own_values(np.stack([frame.mean for frame in frames])))
         complete &= modes.complete
     first, second = (target.eta * problem.own.losses(one.x).sum() for one in solutions)

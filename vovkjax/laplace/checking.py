@@ -103,7 +103,9 @@ class Check:
         target, modes = self._sample.target, self._sample.modes
         if self.against == "limit":
             minimum = self._post._minimum if self.eta > 0 else None
-            return NO_ETA if minimum is None else minimum.trouble or Limit(minimum)
+            if minimum is None or minimum.trouble:
+                return str(minimum.trouble) if minimum else NO_ETA
+            return Limit(minimum)
         if not modes and "flat" not in target.smoothness:
             modes = tuple(mode.frame for mode in find_modes(target, rng, Progress(False)).found)
         return approximation(target, modes)
