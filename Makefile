@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+BENCHMARKS ?= run laplace online experts estimators certificates
 RUN = $(VENV)/bin/python -m
 
 .PHONY: demo test test-slow lint bench reproduce
@@ -18,9 +19,16 @@ lint: $(VENV)/.installed-test
 	$(RUN) ruff format --check .
 	$(RUN) mypy vovkjax
 
+# particles pins an old NumPy that it does not need, so it comes without its requirements.
 # OpenBLAS must choose its own kernels, or the timings depend on the caller's shell.
 bench: $(VENV)/.installed-bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks.run
+	$(RUN) pip install --quiet --no-deps particles
+	for name in $(BENCHMARKS); do \
+	    env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks.$$name || exit; \
+	done
+
+reproduce: $(VENV)/.installed-reproduce
+	$(RUN) benchmarks.reproduce
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -272,3 +272,40 @@ def test_votes_among_labels_and_among_counts():
     np.testing.assert_array_equal(
         cert.predict(DATA).score(DATA["k"], "zero_one"), vote != DATA["k"]
     )
+
+
+@pytest.mark.slow
+def test_a_loss_or_prior_that_looks_at_other_rows_is_refused():
+    def trimmed(distribution, y):
+        losses = vj.scores.brier(distribution, y)
+        return jnp.where(losses > jnp.median(losses), 0, losses)
+
+    def signed(x, y):
+        observe(numpyro.sample("b", dist.Normal(jnp.sign(jnp.sum(x * (y - 0.5))))) * x, y)
+
+    model = vj.glm("y ~ x", "logistic", prior=dist.Normal())
+    with pytest.raises(vj.ModelError, match="depends on other rows"):
+        vj.certify(model, DATA, loss=clipped(trimmed, 0, 1))
+    with pytest.raises(vj.ModelError, match="prior depends on the rows"):
+        vj.certify(signed, {"x": np.abs(X), "y": np.ones(len(X), int)}, loss="brier")
+    dummies = vj.glm("y ~ C(g)", "logistic", prior=dist.Normal(), groups="g")
+    with pytest.raises(vj.ModelError, match="an effect of its own"):
+        vj.certify(dummies, DATA | {"g": np.arange(len(X)) % 8}, loss="brier")
+
+
+@pytest.mark.slow
+def test_masked_rows_do_not_dilute_the_risk():
+    def model(x, seen, y):
+        b = numpyro.sample("b", dist.Normal())
+        with handlers.mask(mask=seen):
+            observe(b * x, y)
+
+    rng = np.random.default_rng(0)
+    data = {
+        "x": rng.normal(size=500),
+        "y": rng.integers(2, size=500),
+        "seen": np.arange(500) >= 400,
+    }
+    cert = vj.certify(model, data, loss="zero_one", learn_prior=0.5, seed=0)
+    assert cert.n == 50 and cert.prior_rows.min() >= 400
+    assert cert.risk_bound > 0.5 and "400 masked rows" in cert.statement

@@ -116,15 +116,15 @@ def _calibrated(
     job = Job(problem, level, wanted, rng, progress)
     job.names  # noqa: B018  (a misspelt target is refused before any work)
     require_separate_rows(problem, job.probes, "Choosing eta", ", or give eta as a number")
-    if problem.units.max() < 2:
+    if problem.unit_count < 3:
         raise ModelError("Choosing eta needs at least three rows or groups. Give it as a number.")
     if method == "safebayes":
         return by_safebayes(job, etas, variant)
-    groups = problem.bound.groups
-    if groups is not None and groups.max() < (count := min(len(job.names), problem.dim)):
+    count = min(len(job.names), problem.dim)
+    if problem.bound.groups is not None and problem.unit_count <= count:
         raise ModelError(
-            f"{groups.max() + 1} groups cannot show the sampling error of {count} parameters. Name "
-            "the few that matter with vj.calibrate(..., target=), or give eta as a number."
+            f"{problem.unit_count} groups cannot show the sampling error of {count} parameters. "
+            "Name the few that matter with vj.calibrate(..., target=), or give eta as a number."
         )
     if method == "sandwich" or (method is None and job.minimum.smoothness == "smooth"):
         try:

@@ -28,7 +28,7 @@ def by_coverage(job: Job, bootstraps: int) -> Calibration:
     """The largest eta at which every wanted parameter's coverage is at least the level."""
     target, minimum = job.problem, job.minimum
     units = target.units
-    count, eta = units.max() + 1, job.target.eta
+    count, eta = target.unit_count, job.target.eta
     if minimum.smoothness == "flat":  # Its minimiser converges as n^(−1/3), and not n^(−1/2).
         eta /= count ** (1 / 3)
     if minimum.trouble is None:

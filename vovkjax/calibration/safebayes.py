@@ -24,7 +24,7 @@ def by_safebayes(job: Job, etas: np.ndarray | None, variant: str) -> Calibration
     target = job.problem
     if etas is None:
         etas = _GRID * _highest(job)
-    ranks = job.rng.permutation(target.units.max() + 1)
+    ranks = job.rng.permutation(target.unit_count)
     losses = prequential_losses(job, ranks[target.units], etas, variant)
     # Until there are more rows than parameters, the terms are mostly the prior's Monte Carlo noise.
     totals = losses[:, min(target.dim, len(ranks) // 4) + 1 :].sum(axis=1)

@@ -59,7 +59,7 @@ class UnitLoss:
     @cached_property
     def n(self) -> int:
         """The number of units."""
-        return int(self.target.units.max()) + 1
+        return self.target.unit_count
 
     @cached_property
     def shares(self) -> np.ndarray:

@@ -223,7 +223,7 @@ def _unidentified(target: Target, mode: Frame) -> Trouble | None:
     nearby = Frame(mode.colour(0.3 * np.sin(np.arange(1.0, target.dim + 1))), mode.scale)
     rows = np.nan_to_num(curvature.jacobian(target.loss_matrix, nearby), posinf=0, neginf=0)
     sizes, axes = np.linalg.eigh(rows.T @ rows)
-    return _singular(target, mode, axes[:, 0]) if sizes[0] < 1e-12 * sizes[-1] else None
+    return _singular(target, nearby, axes[:, 0]) if sizes[0] < 1e-12 * sizes[-1] else None
 
 
 def _singular(target: Target, mode: Frame, axis: np.ndarray) -> Trouble:

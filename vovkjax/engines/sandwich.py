@@ -45,7 +45,7 @@ def spreads(minimum: Minimum, values: Callable[[np.ndarray], np.ndarray]) -> Spr
 
 def too_few_units(target: Target) -> str | None:
     """The units' gradients sum to zero at the minimiser, so d or fewer leave a direction out."""
-    count = target.units.max() + 1
+    count = target.unit_count
     if count > target.dim:
         return None
     units = "rows" if target.bound.groups is None else "groups"

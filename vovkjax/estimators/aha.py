@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 
 from vovkjax.errors import DataError, ModelError
-from vovkjax.estimators.point import loss_name, posed
+from vovkjax.estimators.point import posed
 from vovkjax.estimators.problem import Problem
 from vovkjax.models.model import Model
 from vovkjax.options import fraction, generator, whole
@@ -55,8 +55,9 @@ class Ensemble:
 
     def __repr__(self) -> str:
         return (
-            f"<AHA mixture of {', '.join(self.params)}: {loss_name(self._predictor.target)} loss, "
-            f"{len(self.weights)} subsets, largest weight {self.weights.max():.2f}>"
+            f"<AHA mixture of {', '.join(self.params)}: {self._predictor.target.loss_name} loss, "
+            f"{len(self.weights)} subsets, largest weight {self.weights.max():.2f}"
+            f"{''.join(f'; {note}' for note in self.notes)}>"
         )
 
     def predict(self, new: Any, site: str | None = None) -> Predictive:
@@ -120,7 +121,7 @@ def _require_rows(problem: Problem) -> None:
 
 def _draw(target: Target, count: int, share: float, rng: np.random.Generator) -> np.ndarray:
     """Subsets × rows: which rows each subset holds."""
-    units = int(target.units.max()) + 1
+    units = target.unit_count
     size = math.floor(share * units + 1e-9)
     if size < 1:
         what = "row" if target.bound.groups is None else "group"

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from vovkjax.estimators import certify_conditions as conditions
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
 from vovkjax.scores.families import finite, view
@@ -51,6 +52,7 @@ class Certificate:
     prior_rows: np.ndarray
     _predictor: Predictor = field(kw_only=True)
     _voting: frozenset[str] = field(kw_only=True)
+    _masks: conditions.Masks = field(kw_only=True)
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
@@ -101,6 +103,12 @@ class Certificate:
                 f"For their {self._mixture}, which .predict gives, it is at most "
                 f"{self._upper(self.mixture_risk_bound)}."
             )
+        if dropped := int(np.sum(~self._masks.kept)):
+            lines.append(
+                f"{dropped} masked rows were left out, so it speaks of rows like the rest."
+            )
+        if self._masks.share:
+            lines.append(f"Masked entries, {self._masks.share:.0%} of all, count as a loss of 0.")
         if len(self.prior_rows):
             lines.append(f"The prior was learned from {len(self.prior_rows)} other rows.")
         seen = f"On the {self.n} certifying {unit}s a random draw loses {self.empirical_risk:.3g}"
@@ -116,8 +124,7 @@ class Certificate:
 
     @property
     def _loss(self) -> str:
-        names = {score.name for score in self._predictor.target.scores.values()}
-        return " + ".join(sorted(names)) or "stated"
+        return self._predictor.target.loss_name
 
     @property
     def _mixture(self) -> str:

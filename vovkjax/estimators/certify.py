@@ -97,7 +97,9 @@ def certify(
         bound = as_model(model).bind(data)
         require_unfitted(bound, conditions.JOB)
         target = checked(build(bound, loss, 1.0))
-        sites = conditions.examine(target, rng)
+        sites, masks = conditions.examine(target, rng), conditions.masks(target)
+        if not masks.kept.all():
+            target = target.subset(np.flatnonzero(masks.kept))
         low, high = limits or conditions.row_range(target, sites)
         problem, width = UnitLoss(target, low, high), high - low
         grid = None if given is None else [eta * width for eta in given]
@@ -133,7 +135,8 @@ def certify(
         n=n,
         log_normalizer=fit.log_z - eta * n * low,
         loss_range=(low, high),
-        prior_rows=fit.prior_rows,
+        prior_rows=np.flatnonzero(masks.kept)[fit.prior_rows],
+        _masks=masks,
         _predictor=Predictor(target, fit.z, fit.weights),
         _voting=frozenset(name for name, site in sites.items() if site.factor == 2),
     )

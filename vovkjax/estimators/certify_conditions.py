@@ -11,7 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from vovkjax.engines.ladder_moves import Particles, UnitLoss
-from vovkjax.errors import ModelError
+from vovkjax.errors import DataError, ModelError
 from vovkjax.models.run import Run, can_draw
 from vovkjax.scores import Score, custom, density_rules, distance_rules, unwrap
 from vovkjax.target import views
@@ -49,6 +49,27 @@ class Site(NamedTuple):
     total: Any
 
 
+class Masks(NamedTuple):
+    """Which rows have any entry that is not masked, and the masked share of those rows' entries."""
+
+    kept: np.ndarray
+    share: float
+
+
+def masks(target: Target) -> Masks:
+    """A wholly masked row is absent. Counted as a loss of 0, it would dilute the risk."""
+    n, seen = target.structure.terms, []
+    first, second = (target.entries(k * np.cos(np.arange(target.dim))) for k in (0.7, -1.3))
+    for name, losses in first["losses"].items():
+        one, other = (at["observed"].get(name, (0, True))[1] for at in (first, second))
+        fixed = one if np.array_equal(one, other) else True  # or else the parameters decide it
+        seen.append(np.broadcast_to(fixed, losses.shape).reshape(n, -1).astype(bool))
+    counted = np.hstack(seen)
+    if not (kept := counted.sum(axis=1) > 0).any():
+        raise DataError("Every row is masked, so there is nothing to certify.")
+    return Masks(kept, float(1 - counted[kept].mean()))
+
+
 def examine(target: Target, rng: np.random.Generator) -> dict[str, Site]:
     """Refuse a model for which the theorem does not hold, and describe its observed sites."""
     target.program(_require_exact_prior)
@@ -83,12 +104,16 @@ def _require_exact_prior(target: Target, run: Run) -> None:
 
 def _refuse_unit_effects(target: Target) -> None:
     """A parameter for each unit is fitted to that unit, and says nothing about the next."""
-    count = target.units.max() + 1
-    for name in sorted(target.structure.indexes - set(target.structure.observed)):
-        column = target.bound.rows[name].reshape(len(target.units), -1)
-        if 4 < count == len(np.unique(column, axis=0)) and count == len(
-            np.unique(np.column_stack([target.units, column]), axis=0)
-        ):
+    count, units = target.unit_count, target.units
+    for name in sorted(set(target.bound.rows) - set(target.structure.observed)):
+        column = target.bound.rows[name].reshape(len(units), -1)
+        if name in target.structure.indexes:
+            pairs = np.column_stack([units, column])
+            own = count == len(np.unique(column, axis=0)) == len(np.unique(pairs, axis=0))
+        elif own := column.shape[1] >= count - 1:  # It may hold a dummy for each unit but one.
+            owners = (np.unique(units[x != 0]) for x in column.T)
+            own = len({int(found[0]) for found in owners if len(found) == 1}) >= count - 1
+        if count > 4 and own:
             raise ModelError(
                 f"{JOB} speaks of new units, but column {name!r} gives each unit an effect of its "
                 "own, which a new one would lack. Drop that effect, or drop groups= to certify "

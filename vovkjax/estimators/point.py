@@ -34,7 +34,7 @@ class Estimate:
         self.notes = notes
 
     def __repr__(self) -> str:
-        loss = loss_name(self._predictor.target)
+        loss = self._predictor.target.loss_name
         return f"<{self._kind} of {', '.join(self.params)}: summed {loss} loss {self.loss:.6g}>"
 
     def predict(self, new: Any, site: str | None = None) -> Predictive:
@@ -84,10 +84,6 @@ def generalized_map(
 
 def posed(model: Model | Callable[..., Any], data: Any, loss: Any) -> Problem:
     return pose(checked(build(as_model(model).bind(data), loss, 1.0)))
-
-
-def loss_name(target: Target) -> str:
-    return " and ".join(sorted({score.name for score in target.scores.values()})) or "stated"
 
 
 def _estimate(

@@ -66,6 +66,8 @@ def _together(problem: Problem, whole: Solution, rows: np.ndarray) -> tuple[np.n
         )
         for start in starts
     ]
-    best = np.argmin([run.values - 1e-9 * np.abs(run.values) * run.settled for run in runs], axis=0)
+    best = np.argmin(
+        [run.values * (1 - 1e-9 * np.sign(run.values) * run.settled) for run in runs], axis=0
+    )
     x, settled = np.array([run.x for run in runs]), np.array([run.settled for run in runs])
     return x[best, np.arange(count)], settled[best, np.arange(count)]

@@ -113,7 +113,7 @@ class Check:
     def _sampling_error(self) -> tuple[Spreads, list[str]]:
         post, target = self._post, self._sample.target
         why = NO_ETA if self.eta == 0 else post._minimum.trouble or too_few_units(target)
-        if not why and (interaction := post._predictor.interaction):
+        if not why and (interaction := post._interaction):
             why = f"the model's rows interact: {interaction}"
         if why:
             unknown = Spreads(*np.full((2, target.dim), np.nan))

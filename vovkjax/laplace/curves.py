@@ -16,7 +16,7 @@ from vovkjax.models.model import Model
 from vovkjax.options import generator, whole
 from vovkjax.results.export import compared
 from vovkjax.results.posterior import Posterior
-from vovkjax.target.forecast import why_rows_interact
+from vovkjax.target.forecast import why_losses_interact
 from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.start import starting_point
 
@@ -54,7 +54,7 @@ def curve(
         if not 0 < len(counts) <= _MOST_SIZES:
             raise ValueError(f"sizes must hold 1 to {_MOST_SIZES} numbers; got {len(counts)}.")
         probes = np.stack([starting_point(target, rng) for _ in range(2)])
-        separate = why_rows_interact(target, probes) is None
+        separate = why_losses_interact(target, probes) is None
         largest = target.subset(np.arange(counts[-1]))
         checks = []
         for count in counts:

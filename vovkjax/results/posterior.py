@@ -16,6 +16,7 @@ from vovkjax.results.calibration import Calibration
 from vovkjax.results.export import to_arviz
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.forecast import why_losses_interact
 from vovkjax.target.names import scalar_names
 from vovkjax.target.programs import one_blas_thread
 
@@ -80,10 +81,9 @@ class Posterior:
 
     def __repr__(self) -> str:
         found = self.diagnostics
-        losses = sorted({score.name for score in self._sample.target.scores.values()})
         how = f" by {self.calibration.method}" if self.calibration else ""
         return (
-            f"<Posterior of {', '.join(self.draws)}: {' and '.join(losses) or 'stated'} loss, "
+            f"<Posterior of {', '.join(self.draws)}: {self._sample.target.loss_name} loss, "
             f"eta {self.eta:.4g}{how}, {found.chains} × {found.draws_per_chain} draws by "
             f"{found.sampler}, R-hat {found.r_hat:.3f}, "
             f"ESS {min(found.ess_bulk, found.ess_tail):.0f}>"
@@ -116,6 +116,10 @@ class Posterior:
         return minimise(self._sample.target, np.random.default_rng(self._seed), self._sample.modes)
 
     @cached_property
+    def _interaction(self) -> str | None:
+        return why_losses_interact(self._sample.target, self._sample.z[:2, -1])
+
+    @cached_property
     def _sandwich_sd(self) -> np.ndarray | float:
         from vovkjax.engines.sandwich import site_scalars, spreads, too_few_units
 
@@ -129,7 +133,7 @@ class Posterior:
         except ModelError:
             return np.nan
         with one_blas_thread():
-            if self._predictor.interaction or self._minimum.trouble:
+            if self._interaction or self._minimum.trouble:
                 return np.nan
             return spreads(self._minimum, site_scalars(target)).sandwich
 

@@ -21,7 +21,7 @@ from vovkjax.target.target import Target, as_integers
 
 
 def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
-    """None if every row has its own loss; otherwise the evidence that it has not.
+    """None if every row has its own forecast; otherwise the evidence that it has not.
 
     The test is numerical: at the points ``z``, shuffled subsets of the rows must keep their
     losses, and the prior must not change.
@@ -39,7 +39,22 @@ def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
             f"site {stray[0]!r} does not have one loss for each of the {n} rows (if it is meant to "
             "be a fixed parameter, use handlers.substitute and not handlers.condition)"
         )
-    whole, rng = target.surrogate(), np.random.default_rng(0)
+    return _on_subsets(target, target.surrogate(), z)  # A bounded loss may hide a change.
+
+
+def why_losses_interact(target: Target, z: np.ndarray) -> str | None:
+    """:func:`why_rows_interact`, for a job that also needs each row's loss to be its own."""
+    if why := why_rows_interact(target, z):
+        return why
+    if target.structure.prior_columns:
+        return "its prior depends on the rows"
+    if not all(score.built_in for score in target.scores.values()):
+        return _on_subsets(target, target, z)
+    return None
+
+
+def _on_subsets(target: Target, whole: Target, z: np.ndarray) -> str | None:
+    n, rng = target.structure.terms, np.random.default_rng(0)
     # A row paired with itself has its own mean, maximum and rank, which a larger subset may not.
     subsets = [np.array([i, i]) for i in rng.permutation(n)[:4]]
     subsets += [rng.permutation(n)[: min(n // 2, 64)]] * (n > 3)
@@ -61,13 +76,13 @@ def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
             return "its prior depends on the rows"
         losses = by_row(found["losses"], len(index), np)
         if not _same(losses, by_row(expected["losses"], n, np)[index]):
-            return "a row's loss depends on other rows, as with lags or centring inside the model"
+            return "a row's loss depends on other rows, as with lags, or a mean over all of them"
     return None
 
 
 def require_separate_rows(target: Target, z: np.ndarray, job: str, remedy: str = "") -> None:
     """Refuse ``job``, such as "Calibration", for a model whose rows interact."""
-    if why := why_rows_interact(target, z):
+    if why := why_losses_interact(target, z):
         raise ModelError(
             f"{job} needs rows that do not interact, and this model's do, because {why}. Compute "
             f"lags and scalings in the data{remedy}."

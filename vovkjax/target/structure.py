@@ -42,6 +42,7 @@ class Structure:
         simplexes: the latent sites whose entries sum to one.
         moving_support: the observed sites whose support may depend on the parameters.
         needs: observed or deterministic site -> the columns that its forecast is computed from.
+        prior_columns: the columns that the prior is computed from.
         indexes: the columns from which array indices are computed.
         verbatim_indexes: those of them that are used as indices just as they are.
         gathers: whether the model indexes with any array, a column or not.
@@ -68,6 +69,7 @@ class Structure:
     simplexes: frozenset[str]
     moving_support: frozenset[str]
     needs: dict[str, frozenset[str]]
+    prior_columns: frozenset[str]
     indexes: frozenset[str]
     verbatim_indexes: frozenset[str]
     gathers: bool
@@ -189,6 +191,7 @@ def analyse(
             **{name: columns(flow["forecast"][name]) for name in scores},
             **{name: columns(flow["deterministic"][name]) for name in run.deterministic},
         },
+        prior_columns=columns(flow["prior"]),
         indexes=columns(found.indices),
         gathers=found.gathers,
         factorises=found.factorises,

@@ -108,6 +108,10 @@ class Target:
         return scores_by_site(self.loss, self.structure.observed)
 
     @property
+    def loss_name(self) -> str:
+        return " and ".join(sorted({score.name for score in self.scores.values()})) or "stated"
+
+    @property
     def smoothness(self) -> set[str]:
         return {score.smoothness for score in self.scores.values()}
 
@@ -164,6 +168,10 @@ class Target:
         """Each row's independent unit, as a code from 0."""
         groups = self.bound.groups
         return np.arange(self.structure.terms) if groups is None else groups
+
+    @property
+    def unit_count(self) -> int:
+        return self.structure.terms if self.bound.groups is None else int(self.units.max()) + 1
 
     @property
     def weights(self) -> np.ndarray:
