@@ -35,6 +35,18 @@ def test_predicting():
     assert examples("docs/predicting.md")["forecast"].interval(0.9).shape == (50, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "check"),
+    [
+        ("gaussian", lambda names: names["check"].verdict == "gaussian"),
+        ("eta", lambda names: names["post"].eta < 0.5),
+    ],
+)
+def test_page(page, check):
+    assert check(examples(f"docs/{page}.md"))
+
+
 def test_notebook():
     cells = json.loads((ROOT / "notebooks/getting_started.ipynb").read_text("utf-8"))["cells"]
     posts = run("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")["posts"]
