@@ -17,16 +17,18 @@ def freedom(dim: int) -> int:
     return max(7, dim)
 
 
-def log_student(u: Any, xp: Any = np) -> Any:
+def log_student(u: Any, xp: Any = np, df: float | None = None) -> Any:
     """The log density of the standard t over the last axis."""
     dim = u.shape[-1]
-    df = freedom(dim)
+    df = df or freedom(dim)
     constant = math.lgamma((df + dim) / 2) - math.lgamma(df / 2) - dim / 2 * math.log(df * math.pi)
     return constant - (df + dim) / 2 * xp.log1p((u * u).sum(axis=-1) / df)
 
 
-def draw_student(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
-    df = freedom(dim)
+def draw_student(
+    rng: np.random.Generator, count: int, dim: int, df: float | None = None
+) -> np.ndarray:
+    df = df or freedom(dim)
     return rng.standard_normal((count, dim)) * np.sqrt(df / rng.chisquare(df, (count, 1)))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vovkjax.engines.mixture import Mixture
 from vovkjax.engines.progress import Progress
-from vovkjax.engines.smc_moves import Reference, Stage, sweep, tempered
+from vovkjax.engines.smc_moves import Reference, Stage, Sweeper, tempered
 from vovkjax.engines.tempering import next_beta, temper
 from vovkjax.target.checks import check_nan, undefined
 from vovkjax.target.target import Target
@@ -91,29 +91,14 @@ class Annealer:
         self, reference: Reference, stage: Stage, z: np.ndarray, value: np.ndarray, *, adapt: bool
     ) -> tuple[np.ndarray, Stage]:
         """Sweep as planned or, in a pilot, until the particles have forgotten where they were."""
-        excess = value - stage.proposal.log_prob(z)
-        start, memory = _sides(z, excess), 0.1 if stage.beta == 1 else 0.25
-        for count in range(1, (self.most_sweeps if adapt else stage.sweeps) + 1):
-            z, excess, rates, suspects = sweep(
-                self.target, reference, stage, self.components, self.rng, z, excess
-            )
-            self.progress.advance(0)
-            if adapt:
-                walk, step = np.array([stage.walk, stage.step]) * np.exp(2 * (rates - [0.3, 0.75]))
-                walk, step = min(walk, 3), np.clip(step, 1e-4, 1.5)
-                kicks = int(np.clip(np.ceil(1.8 / step), 1, self.most_kicks)) if stage.kicks else 0
-                stage = stage._replace(walk=walk, step=step, kicks=kicks, sweeps=count)
-                if (start * _sides(z, excess)).mean(axis=0).max() < memory:
-                    break
+        memory = (0.1 if stage.beta == 1 else 0.25) if adapt else None
+        sweeper = Sweeper(
+            self.target, self.rng, self.progress, self.components, self.most_sweeps, self.most_kicks
+        )
+        z, _, stage, suspects = sweeper.run(reference, stage, z, value, memory)
         if stage.beta == 1:
             check_nan(self.target, suspects, z[0], common=False)
         return z, stage
-
-
-def _sides(z: np.ndarray, excess: np.ndarray) -> np.ndarray:
-    """On which side of its median each coordinate lies, and the particle's importance weight."""
-    x = np.column_stack([z, excess])
-    return np.sign(x - np.median(x, axis=0))
 
 
 class _Annealing:
@@ -125,8 +110,7 @@ class _Annealing:
         self.annealer, self.reference, self.plan = annealer, reference, plan
         self.log_reference, self.log_density = annealer._densities(reference, z)
         annealer._check_start(z, self.log_reference, self.log_density)
-        dim, flat = z.shape[1], "flat" in annealer.target.smoothness
-        self.stage = Stage(0.0, reference.mixture, 2 / dim**0.5, dim**-0.25, int(not flat), 0)
+        self.stage = Stage.untuned(0.0, reference.mixture, annealer.target)
         self.stages: list[Stage] = []
 
     def log_ratio(self, z: np.ndarray) -> np.ndarray:

@@ -11,7 +11,9 @@ q(k | z), and moves in that component's coordinates u, where the joint density o
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +23,20 @@ from jax.scipy.special import logsumexp
 
 from vovkjax.engines.hamiltonian import transition
 from vovkjax.engines.mixture import Mixture, draw_student, log_student
+from vovkjax.engines.progress import Progress
 from vovkjax.target.programs import in_blocks
-from vovkjax.target.target import Density, Target
+from vovkjax.target.target import Density
+
+
+class Compilable(Protocol):
+    """What the moves need of a Target."""
+
+    @property
+    def smoothness(self) -> set[str]: ...
+
+    def width(self, most: int) -> int: ...
+
+    def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]: ...
 
 
 class Reference(NamedTuple):
@@ -46,13 +60,65 @@ class Stage(NamedTuple):
     kicks: int
     sweeps: int
 
+    @classmethod
+    def untuned(cls, beta: float, proposal: Mixture, target: Compilable) -> Stage:
+        dim, flat = proposal.means.shape[1], "flat" in target.smoothness
+        return cls(beta, proposal, 2 / dim**0.5, dim**-0.25, int(not flat), 0)
+
 
 def tempered(log_reference: Any, log_posterior: Any, beta: Any, xp: Any = np) -> Any:
     return xp.where(beta < 1, (1 - beta) * log_reference, 0) + beta * log_posterior
 
 
+@dataclass(frozen=True)
+class Sweeper:
+    """``components`` is the size to which every mixture is padded."""
+
+    target: Compilable
+    rng: np.random.Generator
+    progress: Progress
+    components: int
+    most_sweeps: int = 30
+    most_kicks: int = 12
+
+    def run(
+        self,
+        reference: Reference,
+        stage: Stage,
+        z: np.ndarray,
+        value: np.ndarray,
+        memory: float | None,
+    ) -> tuple[np.ndarray, np.ndarray, Stage, np.ndarray]:
+        """Sweep as ``stage`` says or, given ``memory``, tune it and sweep until the particles'
+        correlation with where they started is below that.
+
+        Returns the particles, their log π − log q, the stage, and the last sweep's suspects.
+        """
+        excess = value - stage.proposal.log_prob(z)
+        start = _sides(z, excess)
+        for count in range(1, (self.most_sweeps if memory else stage.sweeps) + 1):
+            z, excess, rates, suspects = sweep(
+                self.target, reference, stage, self.components, self.rng, z, excess
+            )
+            self.progress.advance(0)
+            if memory:
+                walk, step = np.array([stage.walk, stage.step]) * np.exp(2 * (rates - [0.3, 0.75]))
+                walk, step = min(walk, 3), np.clip(step, 1e-4, 1.5)
+                kicks = int(np.clip(np.ceil(1.8 / step), 1, self.most_kicks)) if stage.kicks else 0
+                stage = stage._replace(walk=walk, step=step, kicks=kicks, sweeps=count)
+                if (start * _sides(z, excess)).mean(axis=0).max() < memory:
+                    break
+        return z, excess, stage, suspects
+
+
+def _sides(z: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """On which side of its median each coordinate lies, and the particle's importance weight."""
+    x = np.column_stack([z, excess])
+    return np.sign(x - np.median(x, axis=0))
+
+
 def sweep(
-    target: Target,
+    target: Compilable,
     reference: Reference,
     stage: Stage,
     components: int,
