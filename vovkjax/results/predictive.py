@@ -34,6 +34,8 @@ class Predictive:
         weights: the components' weights, or None for equal ones.
         classes: the labels that the codes 0, 1, … stand for.
         encode: turns outcomes as users hold them into numbers.
+        draws: the forecast whose components are the draws, where ``components`` only sum them up.
+            Credible intervals come from it.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Predictive:
         weights: ArrayLike | None = None,
         classes: ArrayLike | None = None,
         encode: Callable[[Any], np.ndarray] | None = None,
+        draws: Predictive | None = None,
     ) -> None:
         if components.rows < 1:
             raise DataError("The new data have no rows, so there is nothing to predict.")
@@ -50,6 +53,7 @@ class Predictive:
         self._blocks = Blocks(components, _normalised(weights, components.size))
         self._labels = None if classes is None else _frozen(np.array(classes))
         self._encode = encode or np.asarray
+        self._draws = draws
         self._quantiles: dict[float, np.ndarray] = {}
 
     def __len__(self) -> int:
@@ -131,6 +135,8 @@ class Predictive:
 
     def credible_interval(self, level: float = 0.95) -> np.ndarray:
         """The equal-tailed interval for the forecast's mean, or its point, as (rows, 2)."""
+        if self._draws is not None:
+            return self._draws.credible_interval(level)
         tails = _tails(level)
         return self._blocks.map(lambda mixture: mixture.mean_quantiles(tails))
 

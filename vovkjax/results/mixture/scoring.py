@@ -19,21 +19,26 @@ from vovkjax.scores.families import points
 def row_losses(mixture: Mixture, score: Score, y: np.ndarray) -> np.ndarray:
     """One loss per row. Where a row has several entries their losses add, except for log loss,
     which takes their joint probability."""
+    if isinstance(score, density_rules.Log) and not isinstance(mixture.family, points.Delta):
+        return -mixture.row_log_prob(y)
+    return entry_losses(mixture, score, y).reshape(len(y), -1).sum(axis=1)
+
+
+def entry_losses(mixture: Mixture, score: Score, y: np.ndarray) -> np.ndarray:
+    """The loss of each entry's own mixture."""
     if isinstance(mixture.family, points.Delta):
         losses = score(_point(mixture, score), y)
-    elif isinstance(score, density_rules.Log):
-        return -mixture.row_log_prob(y)
-    elif isinstance(_unclipped(score), custom.Function):
+    elif isinstance(unclipped(score), custom.Function):
         losses = score(MixtureDistribution(mixture), y.astype(int) if mixture.discrete else y)
     else:
         losses = _entry_losses(mixture, score, y)
-    rows = np.asarray(losses, float).reshape(len(y), -1).sum(axis=1)
-    mixture.refuse(np.isnan(rows), f"has the loss NaN under {score.name}. Check that function")
-    return rows
+    losses = np.asarray(losses, float)
+    mixture.refuse(np.isnan(losses), f"has the loss NaN under {score.name}. Check that function")
+    return losses
 
 
-def _unclipped(score: Score) -> Score:
-    return _unclipped(score.loss) if isinstance(score, custom.Clipped) else score
+def unclipped(score: Score) -> Score:
+    return unclipped(score.loss) if isinstance(score, custom.Clipped) else score
 
 
 def _entry_losses(mixture: Mixture, score: Score, y: np.ndarray) -> Any:
@@ -51,7 +56,7 @@ def _entry_losses(mixture: Mixture, score: Score, y: np.ndarray) -> Any:
 
 def _point(mixture: Mixture, score: Score) -> dist.Delta:
     """The components' mean; or for 0/1 loss, under which a mean is no class, their vote."""
-    vote = isinstance(_unclipped(score), distance_rules.ZeroOne)
+    vote = isinstance(unclipped(score), distance_rules.ZeroOne)
     point = _majority(mixture) if vote else mixture.mean
     return dist.Delta(jnp.asarray(point), event_dim=mixture.family.d.event_dim)
 

@@ -1,0 +1,1 @@
+"""Resample-move SMC on a stream of rows whose length is unknown."""

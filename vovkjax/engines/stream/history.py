@@ -1,0 +1,191 @@
+"""The log posterior given the rows so far, from the model's program for a single row.
+
+That program is mapped over a buffer of rows, in chunks and only as far as the buffer is filled.
+So the model is not traced again as rows arrive, and padding costs no work. The buffer grows
+fourfold, which makes the number of compilations logarithmic in the number of rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from vovkjax.target import views
+from vovkjax.target.programs import Program, in_blocks, precision
+from vovkjax.target.rounding import agrees
+from vovkjax.target.target import Target
+
+Rows = Mapping[str, np.ndarray]
+
+_CHUNK = 64  # rows, whose losses at a block of points stay in the processor's cache
+_BLOCK = 512  # points
+_PROBES = 16
+_FIRST_BUFFER = 2**17  # numbers
+
+
+def count(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
+
+
+def take(rows: Rows, index: Any) -> dict[str, np.ndarray]:
+    return {name: column[index] for name, column in rows.items()}
+
+
+def constants(one: Target) -> dict[str, Array]:
+    """The traced arrays that are not rows, on the device."""
+    return {name: array for name, array in one.arrays.items() if name not in one.bound.rows}
+
+
+class _Operands(NamedTuple):
+    rows: dict[str, Array]
+    constants: dict[str, Array]
+    weights: Array
+    chunks: Array
+    offset: Array
+    factors: Array
+
+
+class _Density(NamedTuple):
+    """The counterpart of a Target's ``Density``."""
+
+    program: Program
+    operands: _Operands
+
+    def parts(self, z: Array) -> tuple[Array, Array]:
+        operands = self.operands
+        first = {name: column[:1] for name, column in operands.rows.items()}
+        log_base, log_prior, _ = self.program(z, first | operands.constants)
+        partly = log_base + operands.factors * (log_prior - log_base)
+        log_prior = jnp.where(operands.factors < 1, partly, log_prior)
+        return log_base, log_prior - _summed(self.program, z, operands)
+
+
+def _chunk(program: Program, z: Array, operands: _Operands, index: Array) -> Array:
+    rows, weights = jax.tree.map(
+        lambda column: jax.lax.dynamic_slice_in_dim(column, index * _CHUNK, _CHUNK),
+        (operands.rows, operands.weights),
+    )
+    rows = {name: column[:, None] for name, column in rows.items()}
+    losses = jax.vmap(lambda row: program(z, row | operands.constants)[2][0])(rows)
+    return jnp.where(weights > 0, weights * (losses - operands.offset), 0).sum()
+
+
+def _over_chunks(term: Callable[[Array], Any], zero: Any, operands: _Operands) -> Any:
+    return jax.lax.fori_loop(
+        0, operands.chunks, lambda i, total: jax.tree.map(jnp.add, total, term(i)), zero
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _summed(program: Program, z: Array, operands: _Operands) -> Array:
+    return _over_chunks(partial(_chunk, program, z, operands), jnp.zeros((), z.dtype), operands)
+
+
+@_summed.defjvp
+def _summed_jvp(program: Program, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """JAX cannot run a loop of traced length backwards, so the gradient is summed on the way."""
+    z, operands = primals
+    term = partial(jax.value_and_grad(partial(_chunk, program)), z, operands)
+    value, gradient = _over_chunks(term, (jnp.zeros((), z.dtype), jnp.zeros_like(z)), operands)
+    return value, gradient @ tangents[0]
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """prior × exp(−eta · summed loss) over ``rows``.
+
+    Attributes:
+        one: the problem on a single row, in the precision to compute in.
+        level: a typical value of the log density. Spread over the rows and subtracted there, it
+            keeps float32 sums accurate. Compiled code sees the log density less ``shift``.
+        last: the weight of the last row.
+        factors: the power of the prior's density relative to that of prior draws.
+    """
+
+    one: Target
+    rows: Rows
+    level: float = 0.0
+    last: float = 1.0
+    factors: float = 1.0
+
+    @property
+    def smoothness(self) -> set[str]:
+        return self.one.smoothness
+
+    @property
+    def _weight(self) -> float:
+        return self.one.eta * max(count(self.rows) - 1 + self.last, 0)
+
+    @property
+    def _offset(self) -> float:
+        return -self.level / self._weight if count(self.rows) > _CHUNK else 0.0
+
+    @property
+    def shift(self) -> float:
+        return -self._offset * self._weight
+
+    def width(self, most: int) -> int:
+        return min(most, _BLOCK)
+
+    @cached_property
+    def _operands(self) -> _Operands:
+        one, n = self.one, count(self.rows)
+        numbers = sum(row.size for row in one.bound.rows.values())
+        capacity, chunks = max(_FIRST_BUFFER >> numbers.bit_length(), _CHUNK), -(-n // _CHUNK)
+        while capacity < n:
+            capacity *= 4
+
+        def buffer(name: str, filler: np.ndarray) -> np.ndarray:
+            dtype = one.dtype if filler.dtype.kind == "f" else filler.dtype
+            column = np.zeros((capacity, *filler.shape[1:]), dtype)
+            with np.errstate(over="ignore"):
+                column[:n] = self.rows[name]
+                # A zero weight does not keep a row's overflow out of the gradient.
+                column[n : max(chunks, 1) * _CHUNK] = self.rows[name][:1] if n else filler
+            return column
+
+        weights = np.zeros(capacity, one.dtype)
+        weights[:n] = one.eta
+        weights[n - 1 : n] *= self.last
+        rows = {name: buffer(name, filler) for name, filler in one.bound.rows.items()}
+        scalars = np.int32(chunks), one.dtype(self._offset), one.dtype(self.factors)
+        with precision(one.dtype):
+            rows, weights = jax.device_put((rows, weights))
+        return _Operands(rows, constants(one), weights, *scalars)
+
+    def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""
+        program = self.one.program(views.density)
+        compiled = program.compiled(
+            (History, fn, static),
+            lambda: lambda operands, *a: fn(_Density(program, operands), *static, *a),
+        )
+        return partial(self.one._call, compiled, self._operands)
+
+    def parts(self, z: np.ndarray, width: int = _BLOCK) -> tuple[np.ndarray, np.ndarray]:
+        """The log density of prior draws, and the log posterior: −∞ where it is undefined."""
+        with np.errstate(over="ignore"):
+            both = in_blocks(self.compile(_parts), width, z.astype(self.one.dtype))
+        log_base, log_density = both.T.astype(np.float64)
+        return log_base, np.where(np.isfinite(log_density), log_density + self.shift, -np.inf)
+
+    def fastest(self, single: Target | None, z: np.ndarray) -> tuple[History, np.ndarray]:
+        """This history in float32 if that is accurate at the typical points ``z``, else as it is;
+        and the log density at them. ``single`` is ``one`` in float32, if the model allows it."""
+        if single is not None:
+            rounded = replace(self, one=single)
+            values = rounded.parts(z)[1]
+            if agrees(values[:_PROBES], self.parts(z[:_PROBES], _PROBES)[1]):
+                return rounded, values
+        return self, self.parts(z)[1]
+
+
+def _parts(density: _Density, z: Array) -> Array:
+    return jnp.stack(jax.vmap(density.parts)(z), axis=1)

@@ -1,0 +1,1 @@
+"""The parts of the Aggregator: the Aggregating Algorithm over a continuous model."""

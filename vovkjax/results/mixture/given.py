@@ -1,0 +1,43 @@
+"""Components that have been worked out already, or that other components make up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import Distribution
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """One component, which ``forecast`` makes from ``values``: an array that leads with the rows."""
+
+    values: np.ndarray
+    forecast: Callable[[np.ndarray], Distribution]
+    shape: tuple[int, ...]
+    site: str
+    size = 1
+
+    @property
+    def rows(self) -> int:
+        return len(self.values)
+
+    def block(self, index: np.ndarray) -> Distribution:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], self.forecast(self.values[index]))
+
+
+def over_classes(probs: Any) -> Distribution:
+    """The distribution with these probabilities along its last axis."""
+    return dist.CategoricalProbs(probs, validate_args=False)
+
+
+def over_two_classes(probs: Any) -> Distribution:
+    return dist.BernoulliProbs(probs[..., 1], validate_args=False)
+
+
+def at_points(values: Any) -> Distribution:
+    return dist.Delta(values, validate_args=False)
