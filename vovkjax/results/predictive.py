@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -36,6 +36,7 @@ class Predictive:
         encode: turns outcomes as users hold them into numbers.
         draws: the forecast whose components are the draws, where ``components`` only sum them up.
             Credible intervals come from it.
+        known: ``"mean"`` and ``"prob"``, where the caller has worked them out already.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Predictive:
         classes: ArrayLike | None = None,
         encode: Callable[[Any], np.ndarray] | None = None,
         draws: Predictive | None = None,
+        known: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         if components.rows < 1:
             raise DataError("The new data have no rows, so there is nothing to predict.")
@@ -54,6 +56,7 @@ class Predictive:
         self._labels = None if classes is None else _frozen(np.array(classes))
         self._encode = encode or np.asarray
         self._draws = draws
+        vars(self).update({name: _frozen(values) for name, values in (known or {}).items()})
         self._quantiles: dict[float, np.ndarray] = {}
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from vovkjax.engines.stream.guard import Watch
 from vovkjax.engines.stream.moves import Swarm
 from vovkjax.engines.tempering import resample
 
-_LEAST_ESS = 1 / 3  # of what it was after the last move
+_LEAST_ESS = 0.3  # of what it was after the last move
 
 
 class Cloud(NamedTuple):

@@ -25,6 +25,7 @@ from vovkjax.target.target import Target
 Rows = Mapping[str, np.ndarray]
 
 _CHUNK = 64  # rows, whose losses at a block of points stay in the processor's cache
+_END = 8
 _BLOCK = 512  # points
 _PROBES = 16
 _FIRST_BUFFER = 2**17  # numbers
@@ -44,12 +45,19 @@ def constants(one: Target) -> dict[str, Array]:
 
 
 class _Operands(NamedTuple):
+    """The numbers are packed, because every array passed to compiled code takes time."""
+
     rows: dict[str, Array]
     constants: dict[str, Array]
-    weights: Array
-    chunks: Array
-    offset: Array
-    factors: Array
+    counts: Array
+    numbers: Array
+
+    chunks = property(lambda self: self.counts[0])
+    ends = property(lambda self: self.counts[1])
+    eta = property(lambda self: self.numbers[0])
+    offset = property(lambda self: self.numbers[1])
+    factors = property(lambda self: self.numbers[2])
+    weights = property(lambda self: self.numbers[3:].reshape(-1, _END))
 
 
 class _Density(NamedTuple):
@@ -64,36 +72,51 @@ class _Density(NamedTuple):
         log_base, log_prior, _ = self.program(z, first | operands.constants)
         partly = log_base + operands.factors * (log_prior - log_base)
         log_prior = jnp.where(operands.factors < 1, partly, log_prior)
-        return log_base, log_prior - _summed(self.program, z, operands)
+        return log_base, log_prior - operands.eta * _summed(self.program, z, operands)
+
+
+def _losses(program: Program, z: Array, operands: _Operands, start: Array, length: int) -> Array:
+    rows = {
+        name: jax.lax.dynamic_slice_in_dim(column, start, length)[:, None]
+        for name, column in operands.rows.items()
+    }
+    return jax.vmap(lambda row: program(z, row | operands.constants)[2][0])(rows)
 
 
 def _chunk(program: Program, z: Array, operands: _Operands, index: Array) -> Array:
-    rows, weights = jax.tree.map(
-        lambda column: jax.lax.dynamic_slice_in_dim(column, index * _CHUNK, _CHUNK),
-        (operands.rows, operands.weights),
-    )
-    rows = {name: column[:, None] for name, column in rows.items()}
-    losses = jax.vmap(lambda row: program(z, row | operands.constants)[2][0])(rows)
+    """With no weights, XLA fuses the product, the loss and the sum, and is twice as fast."""
+    total = _losses(program, z, operands, index * _CHUNK, _CHUNK).sum()
+    return total - _CHUNK * operands.offset
+
+
+def _end(program: Program, z: Array, operands: _Operands, index: Array) -> Array:
+    """A few of the rows beyond the whole chunks, which include the last one."""
+    losses = _losses(program, z, operands, operands.chunks * _CHUNK + index * _END, _END)
+    weights = operands.weights[index]
     return jnp.where(weights > 0, weights * (losses - operands.offset), 0).sum()
 
 
-def _over_chunks(term: Callable[[Array], Any], zero: Any, operands: _Operands) -> Any:
-    return jax.lax.fori_loop(
-        0, operands.chunks, lambda i, total: jax.tree.map(jnp.add, total, term(i)), zero
-    )
+def _over_rows(through: Any, program: Program, z: Array, operands: _Operands, total: Any) -> Any:
+    """The sum of ``through(term)`` over the chunks and then the ends."""
+    for term, times in ((_chunk, operands.chunks), (_end, operands.ends)):
+        part = partial(through(partial(term, program)), z, operands)
+        total = jax.lax.fori_loop(
+            0, times, lambda i, so_far, part=part: jax.tree.map(jnp.add, so_far, part(i)), total
+        )
+    return total
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _summed(program: Program, z: Array, operands: _Operands) -> Array:
-    return _over_chunks(partial(_chunk, program, z, operands), jnp.zeros((), z.dtype), operands)
+    return _over_rows(lambda term: term, program, z, operands, jnp.zeros((), z.dtype))
 
 
 @_summed.defjvp
 def _summed_jvp(program: Program, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """JAX cannot run a loop of traced length backwards, so the gradient is summed on the way."""
     z, operands = primals
-    term = partial(jax.value_and_grad(partial(_chunk, program)), z, operands)
-    value, gradient = _over_chunks(term, (jnp.zeros((), z.dtype), jnp.zeros_like(z)), operands)
+    zeros = jnp.zeros((), z.dtype), jnp.zeros_like(z)
+    value, gradient = _over_rows(jax.value_and_grad, program, z, operands, zeros)
     return value, gradient @ tangents[0]
 
 
@@ -138,7 +161,7 @@ class History:
     def _operands(self) -> _Operands:
         one, n = self.one, count(self.rows)
         numbers = sum(row.size for row in one.bound.rows.values())
-        capacity, chunks = max(_FIRST_BUFFER >> numbers.bit_length(), _CHUNK), -(-n // _CHUNK)
+        capacity, chunks = max(_FIRST_BUFFER >> numbers.bit_length(), _CHUNK), max(n - 1, 0) // _CHUNK
         while capacity < n:
             capacity *= 4
 
@@ -148,17 +171,18 @@ class History:
             with np.errstate(over="ignore"):
                 column[:n] = self.rows[name]
                 # A zero weight does not keep a row's overflow out of the gradient.
-                column[n : max(chunks, 1) * _CHUNK] = self.rows[name][:1] if n else filler
+                column[n : (chunks + 1) * _CHUNK] = self.rows[name][:1] if n else filler
             return column
 
-        weights = np.zeros(capacity, one.dtype)
-        weights[:n] = one.eta
-        weights[n - 1 : n] *= self.last
+        rest = n - chunks * _CHUNK
+        weights = 1.0 * (np.arange(_CHUNK) < rest)
+        weights[rest - 1] *= self.last
         rows = {name: buffer(name, filler) for name, filler in one.bound.rows.items()}
-        scalars = np.int32(chunks), one.dtype(self._offset), one.dtype(self.factors)
+        counts = np.array([chunks, -(-rest // _END)], np.int32)
+        scalars = np.array([one.eta, self._offset, self.factors, *weights], one.dtype)
         with precision(one.dtype):
-            rows, weights = jax.device_put((rows, weights))
-        return _Operands(rows, constants(one), weights, *scalars)
+            on_device = jax.device_put((rows, counts, scalars))
+        return _Operands(on_device[0], constants(one), *on_device[1:])
 
     def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""

@@ -78,7 +78,7 @@ class Course:
     def _z(self) -> jax.Array:
         if self._on_device[0] is not self.cloud.z:
             with precision(np.float64):
-                self._on_device = self.cloud.z, jax.device_put(self.cloud.z)
+                self._on_device = self.cloud.z, jax.device_put(np.ascontiguousarray(self.cloud.z.T))
         return self._on_device[1]
 
     def predict(self, new: Any, site: str | None) -> Predictive:

@@ -20,13 +20,16 @@ from vovkjax.results.predictive import Components, Predictive
 from vovkjax.scores import squared_error
 from vovkjax.scores.families import view
 from vovkjax.target.forecast import _Forecast
-from vovkjax.target.programs import precision
+from vovkjax.target.programs import Program, precision
 from vovkjax.target.target import Target
 
 
 @dataclass(frozen=True, eq=False)
 class OneRow:
-    """The particles' forecasts for a single row, from the model as it was first traced."""
+    """The particles' forecasts for a single row, from the model as it was first traced.
+
+    ``z`` is d × particles.
+    """
 
     one: Target
     z: Array
@@ -36,7 +39,7 @@ class OneRow:
 
     @property
     def size(self) -> int:
-        return len(self.z)
+        return self.z.shape[1]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,8 +48,22 @@ class OneRow:
     def block(self, index: np.ndarray) -> Distribution:
         program = self.one.program(_Forecast(self.site))
         with precision(np.float64):
-            stacked = program.compiled("batch", lambda: jax.vmap(program, (0, None)))
+            stacked = program.compiled("columns", lambda: jax.vmap(program, (1, None)))
             return stacked(self.z, self.arrays)
+
+    def summary(self, site: Site, weights: np.ndarray) -> np.ndarray:
+        """The site's advice, probabilities or mean, in one compiled call."""
+        program = self.one.program(_Forecast(self.site))
+        compiled = program.compiled(site, lambda: partial(_summary, program, site))
+        return self.one._call(compiled, self.z, weights, self.arrays)
+
+
+def _summary(program: Program, site: Site, z: Array, weights: Array, arrays: Any) -> Array:
+    stack = Stack.of(jax.vmap(program, (1, None))(z, arrays), weights)
+    if site.substitution:
+        return advice(site, stack)
+    mixed = kernels.probs(stack) if site.classes else kernels.mean(stack)
+    return jnp.broadcast_to(mixed, (1, *site.prediction_shape))
 
 
 def predictive(
@@ -54,19 +71,32 @@ def predictive(
 ) -> Predictive:
     """The learner's prediction. ``site`` is None for a deterministic one."""
     name, bound = components.site, one.bound
-    options: dict[str, Any] = {"classes": bound.classes.get(name)}
-    options["encode"] = partial(bound.encode_outcome, name)
-    mixture = Predictive(components, weights=weights, **options)
+    made = partial(Predictive, encode=partial(bound.encode_outcome, name))
+    classes = bound.classes.get(name)
+    summary = components.summary(site, weights) if site and isinstance(components, OneRow) else None
     if site is None or site.substitution is None:
-        return mixture
-    values = mixture._blocks.map(
-        lambda block: substitute(site, weights[None], np.asarray(advice(site, block.stack)))
-    )
-    if site.as_point:
-        options["classes"] = None
+        return made(components, weights=weights, classes=classes, known=_known(site, summary))
+    mixture = made(components, weights=weights, classes=classes)
+    if summary is None:
+        values = mixture._blocks.map(
+            lambda block: substitute(site, weights[None], np.asarray(advice(site, block.stack)))
+        )
+    else:
+        values = substitute(site, weights[None], summary)
     forecast = given.over_two_classes if site.binary else given.over_classes
-    single = given.Given(values, given.at_points if site.as_point else forecast, site.shape, name)
-    return Predictive(single, draws=mixture, **options)
+    if site.as_point:
+        forecast, classes = given.at_points, None
+    single = given.Given(values, forecast, site.shape, name)
+    return made(single, classes=classes, draws=mixture, known=_known(site, values))
+
+
+def _known(site: Site | None, values: np.ndarray | None) -> dict[str, np.ndarray]:
+    """What is not finite is left to the Predictive, which says what is wrong."""
+    if site is None or values is None or not np.isfinite(values).all():
+        return {}
+    if site.prediction_shape == site.shape:
+        return {"mean": values}
+    return {"prob": values, "mean": values @ np.arange(site.classes, dtype=float)}
 
 
 @partial(jax.jit, static_argnums=0)
@@ -118,6 +148,6 @@ def substituted_losses(site: Site, predictions: np.ndarray, y: np.ndarray) -> np
 def probabilities(site: Site, stack: Stack) -> Array:
     """The mixture's class probabilities, inside compiled code."""
     if site.binary:
-        p = kernels.mean(stack)
+        p = jnp.minimum(kernels.mean(stack), 1)
         return jnp.stack([1 - p, p], -1)
     return kernels.probs(stack)

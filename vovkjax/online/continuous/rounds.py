@@ -94,7 +94,8 @@ class Player:
         return 1 if "whole" in scorings else 4 if "substituted" in scorings else 128
 
     def play(self, cloud: Cloud, z: Array, rows: Rows) -> Played:
-        """Play up to ``page`` rows. ``z`` is the cloud's, on the device."""
+        """Play up to ``page`` rows. ``z`` is the cloud's on the device, as d × particles: a row's
+        products then vectorise."""
         one, page, n = self.one, self.page, count(rows)
         program = one.program(_particle)
         loop = program.compiled(self.plan.sites, lambda: partial(_loop, program, self.plan.sites))
@@ -144,11 +145,10 @@ def _loop(
     """Few arrays go in and out, because each costs about as much time as a row does."""
     logs, weights = state[:-4].reshape(2, -1)
     n, eta, least_ess, log_z = state[-4:]
-    columns = z.T  # With the particles along the last axis, a row's products vectorise.
 
     def round_(i: Array, logs: Array, weights: Array) -> Any:
         row = {name: jax.lax.dynamic_slice_in_dim(column, i, 1) for name, column in rows.items()}
-        by_site, seen = jax.vmap(program, (1, None))(columns, row | constants)
+        by_site, seen = jax.vmap(program, (1, None))(z, row | constants)
         live = logs > -jnp.inf
         total = sum(by_site.values())
         gain, new_logs, new_weights = _reweighted(jnp.where(live, logs - eta * total, -jnp.inf))
