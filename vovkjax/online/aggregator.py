@@ -73,11 +73,12 @@ class Aggregator:
         else:
             self._model, self._loss = as_model(model), "log" if loss is None else loss
         given = self._loss.values() if isinstance(self._loss, Mapping) else [self._loss]
-        self._loss_name = " and ".join(sorted({scores.resolve(part).name for part in given}))
+        self._scores = frozenset(map(scores.resolve, given))
+        self._loss_name = " and ".join(sorted(score.name for score in self._scores))
         if self._eta == 0:
             raise ModelError("eta must be above 0: at 0 the learner would learn nothing.")
         if self._eta is None:
-            require_possible_guarantee(self._loss)
+            require_possible_guarantee(self._scores)
         if isinstance(model, Posterior):
             self._course = self._opened(model, self._rng)
             self._earlier_groups = model._sample.target.bound.groups

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -55,9 +56,11 @@ class Course:
         self.tracker = Tracker(one, particles, rng)
         self.players = {k: rounds.Player(form, self.plan) for k, form in self.tracker.forms.items()}
         self.rows = Journal(**take(one.bound.rows, slice(0)))
-        width = sum(math.prod(site.prediction_shape) for site in self.plan.sites)
         self.rounds = Journal(
-            predictions=np.empty((0, width)), losses=np.empty(0), mix_losses=np.empty(0)
+            predictions=np.empty((0, self.plan.width)),
+            outcomes=np.empty((0, sum(math.prod(site.shape) for site in self.plan.sites))),
+            losses=np.empty(0),
+            mix_losses=np.empty(0),
         )
         self.reservoir = Reservoir.empty(keep, one.dim, self.seed)
         if start is None:
@@ -100,16 +103,25 @@ class Course:
         self.one.require_unchanged()
         return replace(self.intake.trial, decentred=cloud.decentred)
 
-    def update(self, rows: Rows) -> None:
-        """Play all the rows, or raise and change nothing."""
+    def checkpoint(self) -> Callable[[], None]:
+        """A call that takes back whatever is played after this one."""
         saved = self.cloud, self.reservoir, self.rng.bit_generator.state
         seen, played = len(self.rows), len(self.rounds)
-        try:
-            self._play(rows)
-        except BaseException:
+
+        def restore() -> None:
             self.cloud, self.reservoir, self.rng.bit_generator.state = saved
             self.rows.truncate(seen)
             self.rounds.truncate(played)
+
+        return restore
+
+    def update(self, rows: Rows) -> None:
+        """Play all the rows, or raise and change nothing."""
+        restore = self.checkpoint()
+        try:
+            self._play(rows)
+        except BaseException:
+            restore()
             raise
 
     def _play(self, rows: Rows) -> None:
@@ -125,12 +137,10 @@ class Course:
             if cloud.watch:
                 most = min(most, cloud.watch.next_look - len(self.rows))
             block = take(rows, slice(done, done + int(most)))
-            played = player.play(cloud, self._z, block)
-            n = len(played.losses)
+            played = player.play(cloud, self._z, block, [self.seed, len(self.rows), 2])
+            n = len(played.columns["losses"])
             self.rows.extend(n, **take(block, slice(n)))
-            self.rounds.extend(
-                n, predictions=played.predictions, losses=played.losses, mix_losses=played.mix_losses
-            )
+            self.rounds.extend(n, **played.columns)
             done += n
             self.cloud = played.after
             if played.status or cloud.watch and len(self.rows) == cloud.watch.next_look:

@@ -86,7 +86,7 @@ def predictive(
     forecast = given.over_two_classes if site.binary else given.over_classes
     if site.as_point:
         forecast, classes = given.at_points, None
-    single = given.Given(values, forecast, site.shape, name)
+    single = given.Given(values, forecast, site.shape, name, partial(pool, site))
     return made(single, classes=classes, draws=mixture, known=_known(site, values))
 
 
@@ -129,6 +129,16 @@ def substitute(site: Site, weights: np.ndarray, values: np.ndarray) -> np.ndarra
     if source == "cdf":  # The rule is monotone in F, so the running maximum undoes only rounding.
         return np.diff(np.maximum.accumulate(found, axis=-1), prepend=0, append=1)
     return found[..., 0] if source == "mean" else found
+
+
+def pool(site: Site, weights: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    """Substitute over whole predictions, parts × rows × …, whose weights are rows × parts."""
+    assert site.substitution is not None
+    if site.as_point:
+        predictions = predictions[..., None]
+    elif site.substitution.source == "cdf":
+        predictions = predictions.cumsum(axis=-1)[..., :-1]
+    return substitute(site, weights, np.moveaxis(predictions, 0, -1))
 
 
 def substituted_losses(site: Site, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:

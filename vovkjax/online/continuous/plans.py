@@ -8,7 +8,7 @@ their sum is one joint log loss, and counts once.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -78,6 +78,11 @@ class Plan(NamedTuple):
     eta: float
     why_no_bound: str | None
 
+    @property
+    def width(self) -> int:
+        """How many numbers a round's predictions are."""
+        return sum(math.prod(site.prediction_shape) for site in self.sites)
+
 
 class _Limits(NamedTuple):
     """A site with the 1/η that it takes up under the mixture, and at best."""
@@ -88,10 +93,10 @@ class _Limits(NamedTuple):
     why_none: str = ""
 
 
-def require_possible_guarantee(loss: Any) -> None:
+def require_possible_guarantee(losses: Iterable[Score]) -> None:
     """Refuse, before any row, a loss that is not mixable even on two classes."""
     family = view(dist.BernoulliProbs(np.float64(0.5), validate_args=False))
-    for score in map(scores.resolve, loss.values() if isinstance(loss, Mapping) else [loss]):
+    for score in losses:
         if score.facts(family).mixability is None:
             raise _needs_eta(f"The {score.name} loss is not known to be mixable at any eta.")
 
@@ -123,7 +128,7 @@ def plan(one: Target, eta: float | None) -> Plan:
             raise _needs_eta(why)
         eta = 1 / at_best
     if not why and eta * at_best > ROUNDING:
-        why = f"eta={eta:g} is too large: for this model and loss the bound needs eta ≤ {1 / at_best:g}."
+        why = f"eta={eta:g} is too large: here the bound needs eta ≤ {1 / at_best:g}."
     substitutes = not why and eta * by_mixture > ROUNDING
 
     def settled(site: Site) -> Site:

@@ -22,12 +22,10 @@ from jax import Array
 from vovkjax.engines.stream.cloud import Cloud
 from vovkjax.engines.stream.history import Rows, constants, count, take
 from vovkjax.models.run import Run
-from vovkjax.online.continuous import forecasts
+from vovkjax.online.continuous import forecasts, whole
 from vovkjax.online.continuous.plans import Plan, Site
 from vovkjax.results.mixture import given, kernels
-from vovkjax.results.mixture.blocks import Blocks
 from vovkjax.results.mixture.kernels import Stack
-from vovkjax.results.mixture.scoring import entry_losses
 from vovkjax.scores import unwrap
 from vovkjax.scores.families import view
 from vovkjax.target.forecast import _Forecast
@@ -45,9 +43,7 @@ class Played(NamedTuple):
     status: int
     before: Cloud
     after: Cloud
-    predictions: np.ndarray
-    losses: np.ndarray
-    mix_losses: np.ndarray
+    columns: dict[str, np.ndarray]
 
 
 class _Seen(NamedTuple):
@@ -93,7 +89,7 @@ class Player:
         scorings = {site.scoring for site in self.plan.sites}
         return 1 if "whole" in scorings else 4 if "substituted" in scorings else 128
 
-    def play(self, cloud: Cloud, z: Array, rows: Rows) -> Played:
+    def play(self, cloud: Cloud, z: Array, rows: Rows, seed: Any) -> Played:
         """Play up to ``page`` rows. ``z`` is the cloud's on the device, as d × particles: a row's
         products then vectorise."""
         one, page, n = self.one, self.page, count(rows)
@@ -112,12 +108,14 @@ class Player:
         table = table[:done]
         if extras and done:
             table = table.copy()
-            self._finish(table, jax.tree.map(lambda a: a[:done], extras), z, rows)
-        return Played(status, cloud, after, table[:, 2:], table[:, 1], table[:, 0])
+            self._finish(table, jax.tree.map(lambda a: a[:done], extras), z, rows, seed)
+        end = 2 + self.plan.width
+        columns = {"predictions": table[:, 2:end], "outcomes": table[:, end:]}
+        return Played(status, cloud, after, columns | {"losses": table[:, 1], "mix_losses": table[:, 0]})
 
-    def _finish(self, table: np.ndarray, extras: Any, z: Array, rows: Rows) -> None:
+    def _finish(self, table: np.ndarray, extras: Any, z: Array, rows: Rows, seed: Any) -> None:
         """Fill in the sites that compiled code leaves to the host."""
-        weights, parts = extras
+        (weights, parts), estimated = extras, False
         ends = np.cumsum([2, *(math.prod(site.prediction_shape) for site in self.plan.sites)])
         for site, start, end in zip(self.plan.sites, ends, ends[1:], strict=False):
             if site.name not in parts:
@@ -129,14 +127,12 @@ class Player:
                 losses = forecasts.substituted_losses(site, predictions, y)
             else:
                 row = forecasts.OneRow(self.one, z, {**rows, **constants(self.one)}, site.name)
-                score = partial(_whole_losses, site)
-                losses = Blocks(row, weights[0]).map(score, y)
+                losses, rough = whole.losses(site.score, row, weights[0], y, seed)
+                estimated |= rough
             counted = np.where(counts != 0, losses, 0) * counts
             table[:, 1] += counted.reshape(len(table), -1).sum(axis=1)
-
-
-def _whole_losses(site: Site, mixture: Any, y: np.ndarray) -> np.ndarray:
-    return entry_losses(mixture, site.score, y)
+        if estimated and not self.plan.why_no_bound:  # The true loss is known to be no more.
+            table[:, 1] = np.minimum(table[:, 1], table[:, 0])
 
 
 def _loop(
@@ -159,13 +155,15 @@ def _loop(
             [IMPOSSIBLE, RULED_OUT, UNDEFINED, UNEVEN],
             FINE,
         )
-        line = jnp.concatenate([jnp.stack([-gain / eta, loss]), *map(jnp.ravel, predictions)])
+        outcomes = [seen[site.name].y[0] for site in sites]
+        parts = [jnp.stack([-gain / eta, loss]), *predictions, *outcomes]
+        line = jnp.concatenate([part.ravel() for part in parts])
         return status, gain, new_logs, new_weights, (line, (weights, extras) if extras else ())
 
     def step(carry: Any) -> Any:
         i, _, _, logs, weights, _, log_z, records = carry
         status, gain, new_logs, new_weights, record = round_(i, logs, weights)
-        records = jax.tree.map(lambda whole, part: whole.at[i].set(part), records, record)
+        records = jax.tree.map(lambda held, part: held.at[i].set(part), records, record)
         return i + 1, status, logs, new_logs, new_weights, log_z, log_z + gain, records
 
     page, zero = count(rows), jnp.zeros((), int)

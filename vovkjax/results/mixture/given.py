@@ -14,12 +14,16 @@ from numpyro.distributions import Distribution
 
 @dataclass(frozen=True, eq=False)
 class Given:
-    """One component, which ``forecast`` makes from ``values``: an array that leads with the rows."""
+    """One component, which ``forecast`` makes from ``values``. They lead with the rows.
+
+    ``pool(weights, values)`` aggregates several such arrays by the rule that made this one.
+    """
 
     values: np.ndarray
     forecast: Callable[[np.ndarray], Distribution]
     shape: tuple[int, ...]
     site: str
+    pool: Callable[[np.ndarray, np.ndarray], np.ndarray]
     size = 1
 
     @property

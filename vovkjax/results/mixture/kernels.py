@@ -78,6 +78,12 @@ def means(stack: Stack) -> Array:
 
 
 @jax.jit
+def each_moments(stack: Stack) -> tuple[Array, Array]:
+    """Every component's mean and variance."""
+    return means(stack), stack.each(partial(_moment, functionals.variance))
+
+
+@jax.jit
 def mean(stack: Stack) -> Array:
     return stack.average(means(stack))
 
