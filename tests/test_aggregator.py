@@ -6,7 +6,17 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import optimize, special, stats
-from streams import FEW, assert_same, coin_rows, conjugate, log_z_error, logistic, normal_rows, part, regression
+from streams import (
+    FEW,
+    assert_same,
+    coin_rows,
+    conjugate,
+    log_z_error,
+    logistic,
+    normal_rows,
+    part,
+    regression,
+)
 from truth import SIGMAS, assert_moments
 
 import vovkjax as vj

@@ -71,7 +71,7 @@ def test_a_mode_that_returns_or_appears_late(sign):
 
 
 def test_a_mode_that_was_left_long_ago():
-    """The first cluster leads by up to 190 nats, and the second overtakes it near the end."""
+    """Each cluster in turn falls about 100 nats behind the other, and then overtakes it."""
 
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 20))), obs=y)
@@ -80,7 +80,7 @@ def test_a_mode_that_was_left_long_ago():
         return 1 - jnp.exp(-0.5 * (y - forecast.mean) ** 2)
 
     rng = np.random.default_rng(0)
-    y = np.concatenate([rng.normal(-15, 0.3, 200), rng.normal(25, 0.3, 215)])
+    y = np.concatenate([rng.normal(mu, 0.3, n) for mu, n in [(-15, 100), (25, 200), (-15, 115)]])
     grid, step = np.linspace(-100, 100, 20001, retstep=True)
     logs = stats.norm.logpdf(grid, 0, 20) + np.expm1(-0.5 * (y[:, None] - grid) ** 2).sum(0)
     learner = vj.Aggregator(model, loss=bounded, eta=1, seed=0)

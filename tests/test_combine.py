@@ -100,7 +100,9 @@ def test_experts(loss, bounds):
     rng = np.random.default_rng(0)
     advice, y = rng.uniform(0.05, 0.95, (60, 3)), rng.integers(2, size=60)
     priors = ([8, 1, 1], [1, 1, 8])
-    both = vj.combine([vj.Experts(loss=loss, rule="aggregating", bounds=bounds, prior=p) for p in priors])
+    both = vj.combine(
+        [vj.Experts(loss=loss, rule="aggregating", bounds=bounds, prior=p) for p in priors]
+    )
     forecasts = []
     for row, outcome in zip(advice, y, strict=True):
         forecasts.append(both.predict(row))

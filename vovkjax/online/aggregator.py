@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -62,7 +61,7 @@ class Aggregator:
         self._eta = None if eta is None else learning_rate(eta)
         self._particles = options.whole("particles", particles, 32, 2**24)
         self._keep = options.whole("keep", keep, 0, 2**24)
-        self._rng = options.generator(seed)
+        self._seed = int(options.generator(seed).integers(2**63))
         self._course: Course | None = None
         self._ledger: Ledger | None = None
         self._groups = Journal(labels=np.empty(0, object))
@@ -80,7 +79,7 @@ class Aggregator:
         if self._eta is None:
             require_possible_guarantee(self._scores)
         if isinstance(model, Posterior):
-            self._course = self._opened(model, self._rng)
+            self._course = self._opened(model)
             self._earlier_groups = model._sample.target.bound.groups
 
     @property
@@ -121,14 +120,14 @@ class Aggregator:
         assert self._model is not None
         # These rows fix nothing. The first update will draw the same particles from the prior.
         data = with_outcomes(self._model, new)
-        return self._opened(data, copy.deepcopy(self._rng)).predict(new, site)
+        return self._opened(data).predict(new, site)
 
     def update(self, rows: Any) -> None:
         """Play one row, or several in order. If one is refused, the learner stays as it was."""
         course = self._course
         try:
             if course is None:
-                course = self._opened(rows, copy.deepcopy(self._rng))
+                course = self._opened(rows)
             read = course.intake.read(rows)
             labels = self._group_labels(rows, read)
             course.update(read)
@@ -144,7 +143,7 @@ class Aggregator:
         return self.ledger
 
     def posterior(self) -> Posterior:
-        """The posterior given all the rows so far, checked as a fit is. It changes no prediction."""
+        """The posterior of all the rows so far, checked as a fit is. It changes no prediction."""
         if self._course is None:
             raise DataError("The learner has seen no row. Call .update(rows) first.")
         sample = self._course.sample()
@@ -172,7 +171,7 @@ class Aggregator:
             f"{played} rounds>"
         )
 
-    def _opened(self, source: Any, rng: np.random.Generator) -> Course:
+    def _opened(self, source: Any) -> Course:
         """The course that follows a posterior, or that starts at the first row of some data."""
         # Importing BlackJAX starts JAX's backend.
         from vovkjax.online.continuous.binding import bind
@@ -186,6 +185,7 @@ class Aggregator:
             else:
                 bound, start = bind(self._model, source), None
             intake = Intake.of(bound, self._loss)
+            rng = np.random.default_rng(self._seed)
             return Course(intake, self._eta, self._particles, self._keep, rng, start)
 
     def _group_labels(self, data: Any, rows: Mapping[str, np.ndarray]) -> np.ndarray | None:

@@ -107,7 +107,9 @@ def _require_comparable(parts: Sequence[Posterior]) -> None:
                 "normaliser is arbitrary. Give the site a proper prior."
             )
         seen = target.entries(part._sample.z[0, 0])["observed"].values()
-        kept = [y if np.all(mask) else y[np.broadcast_to(mask.T, y.T.shape).T] for y, mask, _ in seen]
+        kept = [
+            y if np.all(mask) else y[np.broadcast_to(mask.T, y.T.shape).T] for y, mask, _ in seen
+        ]
         outcomes = np.sort(np.concatenate([[], *map(np.ravel, kept)]))
         facts.append((part.eta, set(target.scores.values()), outcomes))
     for k, (eta, losses, outcomes) in enumerate(facts):

@@ -57,7 +57,7 @@ class CombinedLearners:
         """The parts' predictions, pooled. It takes and gives what their ``predict`` does."""
         self._require_same_inputs()
         weights = self.weights
-        found = [
+        found: list[Any] = [
             part.predict() if isinstance(part, Markov) else part.predict(*inputs, **options)
             for part in self.parts
         ]
@@ -235,7 +235,9 @@ class _Referee:
         elif isinstance(comparator, Integral) and 0 <= int(comparator) < len(self.names):
             k = int(comparator)
         else:
-            raise DataError(f"Compare with one of the parts {list(self.names)}; got {comparator!r}.")
+            raise DataError(
+                f"Compare with one of the parts {list(self.names)}; got {comparator!r}."
+            )
         why = self.why_not or (np.isinf(self.costs[k]) and "The prior gives this part no weight.")
         bounds = why or self.costs[k] + np.cumsum(self.mixes[:, k] - self.losses[:, k])
         return Rival(f"part {self.names[k]}", self.losses[:, k], bounds)

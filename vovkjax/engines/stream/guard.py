@@ -15,8 +15,9 @@ import numpy as np
 
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.mixture import Mixture
+from vovkjax.engines.newton import Mode, climb
 from vovkjax.engines.progress import Progress
-from vovkjax.engines.search import find_modes
+from vovkjax.engines.search import _add, find_modes
 from vovkjax.engines.smc_moves import Reference
 from vovkjax.engines.stream.history import History, Rows, count, take
 from vovkjax.engines.stream.moves import MOST_MODES, Swarm
@@ -31,12 +32,14 @@ class Watch(NamedTuple):
     """The modes last found, and the numbers of rows at which things last or next happen.
 
     Attributes:
+        contested: whether more than one of them carries mass.
         searched: the last search.
         due: the next search, unless a surprise brings it forward.
         looked: the last look at the losses for such a surprise.
     """
 
     modes: tuple[Frame, ...]
+    contested: bool
     searched: int
     due: int
     looked: int
@@ -60,18 +63,46 @@ class Watch(NamedTuple):
         return False
 
 
-def search(one: Target, rows: Rows, early: bool, rng: np.random.Generator) -> Watch:
-    """Look for modes, and set the next search at twice the rows: sooner, if there are several
-    modes or if this search is ``early`` because of a surprise."""
-    n, size = count(rows), 250
-    while size < n:  # Few sizes, because each compiles. The search thins larger ones to 2000.
-        size *= 8 if size == 250 else 4
+def search(one: Target, rows: Rows, last: Watch, early: bool, rng: np.random.Generator) -> Watch:
+    """Look for modes, and set the next search at twice the rows: sooner, if the best mode has
+    rivals or if this search is ``early`` because of a surprise.
+
+    A search of all the rows drops modes that are far behind. So the modes known before are
+    followed, and so are those of the recent rows alone, which are the ones that are gaining.
+    """
+    n = count(rows)
     one.require_unchanged()
-    target = one.with_rows(take(rows, np.arange(size) % n)).head(n)
+    target = _padded(one, rows)
+    recent = max(n - (last.looked if early else last.searched), one.dim + 2)
     with np.errstate(all="ignore"):
         found = find_modes(target, rng, Progress(False)).found
-    modes = tuple(mode.frame for mode in found if np.isfinite(mode.log_mass))[:MOST_MODES]
-    return Watch(modes, n, n + (2 + n // 4 if early or len(modes) > 1 else n), n)
+        contested = len(found) > 1
+        if recent < n and not one.structure.concave_given_scales:
+            lately = find_modes(
+                _padded(one, take(rows, slice(-recent, None))), rng, Progress(False)
+            )
+            for mode in lately.found[:2]:
+                _follow(target, found, mode.frame)
+        gaining = len(found) > 1
+        for frame in last.modes:
+            _follow(target, found, frame)
+    found = sorted((m for m in found if np.isfinite(m.log_mass)), key=lambda m: -m.log_mass)
+    modes = tuple(mode.frame for mode in found[:MOST_MODES])
+    return Watch(modes, contested, n, n + (2 + n // 4 if early or gaining else n), n)
+
+
+def _padded(one: Target, rows: Rows) -> Target:
+    """The problem on these rows, in one of few sizes. The search thins large ones to 2000."""
+    n, size = count(rows), 250
+    while size < n:
+        size *= 8 if size == 250 else 4
+    return one.with_rows(take(rows, np.arange(size) % n)).head(n)
+
+
+def _follow(target: Target, found: list[Mode], frame: Frame) -> None:
+    """Add the mode that ``frame`` leads to, if it is a new one."""
+    if (mode := climb(target, frame, limit=20)).settled:
+        _add(target, found, mode)
 
 
 def with_sentinels(

@@ -28,6 +28,7 @@ _CHUNK = 64  # rows, whose losses at a block of points stay in the processor's c
 _END = 8
 _BLOCK = 512  # points
 _PROBES = 16
+_HARMLESS = 0.02
 _FIRST_BUFFER = 2**17  # numbers
 
 
@@ -45,19 +46,23 @@ def constants(one: Target) -> dict[str, Array]:
 
 
 class _Operands(NamedTuple):
-    """The numbers are packed, because every array passed to compiled code takes time."""
+    """The first ``chunks`` × 64 rows count in full, and ``ends`` × 8 more have ``weights``."""
 
     rows: dict[str, Array]
     constants: dict[str, Array]
-    counts: Array
-    numbers: Array
+    chunks: Array
+    ends: Array
+    eta: Array
+    offset: Array
+    factors: Array
+    weights: Array
 
-    chunks = property(lambda self: self.counts[0])
-    ends = property(lambda self: self.counts[1])
-    eta = property(lambda self: self.numbers[0])
-    offset = property(lambda self: self.numbers[1])
-    factors = property(lambda self: self.numbers[2])
-    weights = property(lambda self: self.numbers[3:].reshape(-1, _END))
+
+def _unpacked(rows: Any, constants: Any, counts: Array, numbers: Array) -> _Operands:
+    """Numbers travel packed, because every array passed to compiled code takes time."""
+    (chunks, ends), (eta, offset, factors) = counts, numbers[:3]
+    weights = numbers[3:].reshape(-1, _END)
+    return _Operands(rows, constants, chunks, ends, eta, offset, factors, weights)
 
 
 class _Density(NamedTuple):
@@ -130,6 +135,7 @@ class History:
             keeps float32 sums accurate. Compiled code sees the log density less ``shift``.
         last: the weight of the last row.
         factors: the power of the prior's density relative to that of prior draws.
+        correction: the part of float32's error that is the same at all typical points.
     """
 
     one: Target
@@ -137,6 +143,7 @@ class History:
     level: float = 0.0
     last: float = 1.0
     factors: float = 1.0
+    correction: float = 0.0
 
     @property
     def smoothness(self) -> set[str]:
@@ -152,16 +159,19 @@ class History:
 
     @property
     def shift(self) -> float:
-        return -self._offset * self._weight
+        return self.correction - self._offset * self._weight
 
     def width(self, most: int) -> int:
         return min(most, _BLOCK)
 
     @cached_property
-    def _operands(self) -> _Operands:
+    def _packed(self) -> tuple[Any, ...]:
         one, n = self.one, count(self.rows)
         numbers = sum(row.size for row in one.bound.rows.values())
-        capacity, chunks = max(_FIRST_BUFFER >> numbers.bit_length(), _CHUNK), max(n - 1, 0) // _CHUNK
+        capacity, chunks = (
+            max(_FIRST_BUFFER >> numbers.bit_length(), _CHUNK),
+            max(n - 1, 0) // _CHUNK,
+        )
         while capacity < n:
             capacity *= 4
 
@@ -179,19 +189,19 @@ class History:
         weights[rest - 1] *= self.last
         rows = {name: buffer(name, filler) for name, filler in one.bound.rows.items()}
         counts = np.array([chunks, -(-rest // _END)], np.int32)
-        scalars = np.array([one.eta, self._offset, self.factors, *weights], one.dtype)
+        scalars: np.ndarray = np.array([one.eta, self._offset, self.factors, *weights], one.dtype)
         with precision(one.dtype):
             on_device = jax.device_put((rows, counts, scalars))
-        return _Operands(on_device[0], constants(one), *on_device[1:])
+        return on_device[0], constants(one), *on_device[1:]
 
     def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""
         program = self.one.program(views.density)
         compiled = program.compiled(
             (History, fn, static),
-            lambda: lambda operands, *a: fn(_Density(program, operands), *static, *a),
+            lambda: lambda packed, *a: fn(_Density(program, _unpacked(*packed)), *static, *a),
         )
-        return partial(self.one._call, compiled, self._operands)
+        return partial(self.one._call, compiled, self._packed)
 
     def parts(self, z: np.ndarray, width: int = _BLOCK) -> tuple[np.ndarray, np.ndarray]:
         """The log density of prior draws, and the log posterior: −∞ where it is undefined."""
@@ -206,7 +216,11 @@ class History:
         if single is not None:
             rounded = replace(self, one=single)
             values = rounded.parts(z)[1]
-            if agrees(values[:_PROBES], self.parts(z[:_PROBES], _PROBES)[1]):
+            exact = self.parts(z[:_PROBES], _PROBES)[1]
+            if agrees(values[:_PROBES], exact):
+                error = exact.max() - values[exact.argmax()]
+                if abs(error) > _HARMLESS:  # The particles' own densities may be exact.
+                    return replace(rounded, correction=error), values + error
                 return rounded, values
         return self, self.parts(z)[1]
 

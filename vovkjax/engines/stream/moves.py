@@ -59,6 +59,37 @@ def moments(z: np.ndarray, previous: Frame) -> tuple[Frame, np.ndarray]:
     return Frame(mean, previous.scale @ root), u @ np.linalg.inv(root).T
 
 
+class _Others(NamedTuple):
+    """For each whitened particle u, the frame of all the others, without its own copies.
+
+    A proposal fitted to a particle is too high there, and drives it away too readily. With 50
+    parameters that biased log Z by 2. If the copies are a share c, and k = c/(1 − c), the others
+    have mean −ku, and an sd of √(1 − k|u|²) along u.
+    """
+
+    u: np.ndarray
+    squares: np.ndarray
+    k: np.ndarray
+    sd: np.ndarray
+
+    @classmethod
+    def of(cls, u: np.ndarray, marks: np.ndarray) -> _Others:
+        """Copies are the particles with equal ``marks``."""
+        _, family, copies = np.unique(marks, return_inverse=True, return_counts=True)
+        squares = np.einsum("pd,pd->p", u, u) + 1e-300
+        k = copies[family] / np.maximum(len(u) - copies[family], 1)
+        return cls(u, squares, k, np.sqrt(np.maximum(1 - k * squares, 0.05)))
+
+    @property
+    def own(self) -> np.ndarray:
+        """Each particle in its frame."""
+        return self.u * ((1 + self.k) / self.sd)[:, None]
+
+    def colour(self, noise: np.ndarray) -> np.ndarray:
+        along = np.einsum("pd,pd->p", noise, self.u) / self.squares
+        return noise + ((self.sd - 1) * along - self.k)[:, None] * self.u
+
+
 class Mover(NamedTuple):
     """The settings of the moves.
 
@@ -84,17 +115,17 @@ class Mover(NamedTuple):
         return self._sweep(history, swarm), history
 
     def _draw(self, history: History, swarm: Swarm, tries: int) -> tuple[History, Swarm, bool]:
-        """Metropolis–Hastings with proposals from the t that has the particles' moments."""
+        """Metropolis–Hastings with proposals from the t that has the other particles' moments."""
         (size, dim), rng = swarm.z.shape, self.rng
         frame, u = moments(swarm.z, swarm.frame)
         df = _freedom(u)
         shrink = np.sqrt(1 - 2 / df)
-        proposal = Frame(frame.mean, shrink * frame.scale)
-        z, value, log_q = swarm.z, swarm.log_density, log_student(u / shrink, df=df)
+        others = _Others.of(u, swarm.z[:, 0])
+        z, value, log_q = swarm.z, swarm.log_density, log_student(others.own / shrink, df=df)
         stayed, left = np.ones(size, bool), 1.0
         for attempt in range(tries):
             u = draw_student(rng, size, dim, df)
-            points, log_qs = proposal.colour(u), log_student(u, df=df)
+            points, log_qs = frame.colour(others.colour(shrink * u)), log_student(u, df=df)
             if attempt == 0:
                 history, values = history.fastest(self.single, points)
             else:
@@ -112,19 +143,22 @@ class Mover(NamedTuple):
     def _sweep(self, history: History, swarm: Swarm) -> Swarm:
         z, rng = swarm.z, self.rng
         parts = 3 if z.shape[1] <= 50 else 1
-        if swarm.stage:
-            stage = swarm.stage._replace(proposal=swarm.stage.proposal.fitted(z, 2))
-        else:
+        if (stage := swarm.stage) is None:
             # One far particle can stretch the covariance, and it leaves the quartiles alone.
             core = around(swarm.frame.whiten(z))
             core = Frame(swarm.frame.colour(core.mean), swarm.frame.scale @ core.scale)
             frames = [*Mixture.of([core]).split(rng, parts).frames, *self.modes]
-            stage = Stage.untuned(1.0, Mixture.of(frames).fitted(z, 6), history)
+            stage = Stage.untuned(1.0, Mixture.of(frames).fitted(z, 4), history)
         components = parts + (0 if history.one.structure.concave else MOST_MODES)
         sweeper = Sweeper(history, rng, Progress(False), components)
-        value = swarm.log_density - history.shift
-        z, _, stage, _ = sweeper.run(Reference(1.0, stage.proposal), stage, z, value, _MEMORY)
-        z = z.astype(np.float64)
+        z, value = z.copy(), swarm.log_density - history.shift
+        # With many parameters, each half moves by a fit to the other, for the reason in _Others.
+        halves = [slice(len(z) // 2), slice(len(z) // 2, None)]
+        crossed = 10 * z.shape[1] ** 2 > len(z) > 16 * z.shape[1]
+        for own, other in [halves, halves[::-1]] if crossed else [[slice(None)] * 2]:
+            stage = stage._replace(proposal=stage.proposal.fitted(z[other], 2))
+            reference = Reference(1.0, stage.proposal)
+            z[own], _, stage, _ = sweeper.run(reference, stage, z[own], value[own], _MEMORY)
         return Swarm(z, history.parts(z)[1], swarm.frame, stage)
 
 

@@ -54,7 +54,7 @@ class Tracker:
         usable &= np.isfinite(log_base)
         if not np.isfinite(log_prior[usable]).any():
             raise undefined(one, z[0])
-        watch = Watch((), 0, one.dim + 2, 0) if self.sentinels else None
+        watch = Watch((), False, 0, one.dim + 2, 0) if self.sentinels else None
         swarm = Swarm(z, log_base, around(z[usable]), None)
         cloud = Cloud.of(swarm, np.where(usable, 0, -np.inf), -np.log(self.size), decentred, watch)
         if np.allclose(log_base[usable], log_prior[usable], rtol=1e-9):
@@ -81,11 +81,11 @@ class Tracker:
         n, history = count(rows), History(self.forms[decentred], rows)
         z = z[np.resize(self.rng.permutation(len(z)), self.size - self.sentinels)]
         swarm = Swarm(z, history.parts(z)[1], moments(z, around(z))[0], None)
-        watch = Watch(modes, n, n + 2 + n // 4, n) if self.sentinels else None
+        watch = Watch(modes, len(modes) > 1, n, n + 2 + n // 4, n) if self.sentinels else None
         return self._settled(history, swarm, log_z, watch)
 
     def renewed(self, before: Cloud, after: Cloud, rows: Rows) -> Cloud:
-        """Even weights again. ``before`` and ``after`` are the cloud either side of the last row."""
+        """Even weights again. ``before`` and ``after`` are the cloud around the last row."""
         one = self.forms[after.decentred]
         if after.ess >= _SURPRISING * after.least_ess:
             return self._moved(after, rows)
@@ -118,7 +118,7 @@ class Tracker:
         if cloud.watch:
             cloud = self._searched(cloud, rows, False)
         target = self.whole(cloud, rows)
-        if self.size >= 1024 and not (cloud.watch and len(cloud.watch.modes) > 1):
+        if self.size >= 1024 and not (cloud.watch and cloud.watch.contested):
             swarm = cloud.resampled(self.size - self.size % _CHAINS, self.rng)
             mover = self._mover(cloud.decentred, cloud.watch)._replace(patience=0.01)
             swarm = mover.move(self._history(cloud, rows), swarm)[0]
@@ -195,7 +195,8 @@ class Tracker:
 
     def _searched(self, cloud: Cloud, rows: Rows, early: bool) -> Cloud:
         cloud = self._recentred(cloud)
-        watch = guard.search(self.forms[cloud.decentred], rows, early, self.rng)
+        assert cloud.watch is not None
+        watch = guard.search(self.forms[cloud.decentred], rows, cloud.watch, early, self.rng)
         # The search's modes join the sweep only after the sentinels have weighed them.
         swarm = cloud.resampled(self.size - self.sentinels, self.rng)
         mover = self._mover(cloud.decentred, cloud.watch)

@@ -49,7 +49,10 @@ def bind(model: Model, data: Any) -> Bound:
         for step in (0.01, -0.01, 0):  # A step may leave the domain of a term.
             with suppress(DataError):
                 bound = model.bind(
-                    {k: _extended(k, used[k], more, step * (k in computed)) for k in _ordered(table, used)}
+                    {
+                        k: _extended(k, used[k], more, step * (k in computed))
+                        for k in _ordered(table, used)
+                    }
                 )
                 break
     bound = bound or model.bind(data)

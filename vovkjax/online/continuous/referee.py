@@ -63,7 +63,7 @@ def _flat(target: Target, comparator: Any) -> np.ndarray:
         value = np.asarray(values.get(site) if isinstance(values, Mapping) else None)
         if value.dtype.kind not in "iuf" or value.shape != shape:
             raise DataError(
-                f"A comparator maps each site to its value. The shapes are {structure.value_shapes}."
+                f"A comparator maps each site to a value. The shapes are {structure.value_shapes}."
             )
         parts.append(value[..., :-1] if site in structure.simplexes else value)
         if parts[-1].shape != structure.shapes[site]:

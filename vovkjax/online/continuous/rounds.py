@@ -111,7 +111,9 @@ class Player:
             self._finish(table, jax.tree.map(lambda a: a[:done], extras), z, rows, seed)
         end = 2 + self.plan.width
         columns = {"predictions": table[:, 2:end], "outcomes": table[:, end:]}
-        return Played(status, cloud, after, columns | {"losses": table[:, 1], "mix_losses": table[:, 0]})
+        return Played(
+            status, cloud, after, columns | {"losses": table[:, 1], "mix_losses": table[:, 0]}
+        )
 
     def _finish(self, table: np.ndarray, extras: Any, z: Array, rows: Rows, seed: Any) -> None:
         """Fill in the sites that compiled code leaves to the host."""
@@ -151,7 +153,12 @@ def _loop(
         loss, predictions, extras = _incurred(sites, by_site, seen, logs, weights, eta, gain)
         possible = jnp.all(jnp.array([True, *(part.possible[0] for part in seen.values())]))
         status = jnp.select(
-            [~possible, gain == -jnp.inf, ~(gain < jnp.inf), new_weights @ new_weights * least_ess > 1],
+            [
+                ~possible,
+                gain == -jnp.inf,
+                ~(gain < jnp.inf),
+                new_weights @ new_weights * least_ess > 1,
+            ],
             [IMPOSSIBLE, RULED_OUT, UNDEFINED, UNEVEN],
             FINE,
         )

@@ -34,13 +34,13 @@ class Given:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], self.forecast(self.values[index]))
 
 
-def over_classes(probs: Any) -> Distribution:
+def over_classes(values: Any) -> Distribution:
     """The distribution with these probabilities along its last axis."""
-    return dist.CategoricalProbs(probs, validate_args=False)
+    return dist.CategoricalProbs(values, validate_args=False)
 
 
-def over_two_classes(probs: Any) -> Distribution:
-    return dist.BernoulliProbs(probs[..., 1], validate_args=False)
+def over_two_classes(values: Any) -> Distribution:
+    return dist.BernoulliProbs(values[..., 1], validate_args=False)
 
 
 def at_points(values: Any) -> Distribution:

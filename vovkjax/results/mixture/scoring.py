@@ -32,9 +32,9 @@ def entry_losses(mixture: Mixture, score: Score, y: np.ndarray) -> np.ndarray:
         losses = score(MixtureDistribution(mixture), y.astype(int) if mixture.discrete else y)
     else:
         losses = _entry_losses(mixture, score, y)
-    losses = np.asarray(losses, float)
-    mixture.refuse(np.isnan(losses), f"has the loss NaN under {score.name}. Check that function")
-    return losses
+    found = np.asarray(losses, float)
+    mixture.refuse(np.isnan(found), f"has the loss NaN under {score.name}. Check that function")
+    return found
 
 
 def unclipped(score: Score) -> Score:
