@@ -16,6 +16,8 @@ from vovkjax.fit import fit
 from vovkjax.models.glm import glm
 from vovkjax.models.model import Model
 from vovkjax.models.sites import incur
+from vovkjax.online.aggregator import Aggregator
+from vovkjax.online.combine import combine
 from vovkjax.online.experts import Experts
 from vovkjax.online.ledger import Ledger
 from vovkjax.online.markov import Markov
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from vovkjax import laplace, plots, theory
 
 __all__ = [
+    "Aggregator",
     "Calibration",
     "ConvergenceError",
     "DataError",
@@ -41,6 +44,7 @@ __all__ = [
     "aha",
     "calibrate",
     "certify",
+    "combine",
     "datasets",
     "erm",
     "fit",
