@@ -3,6 +3,7 @@
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import special
 from streams import FEW, assert_same, coin_rows, conjugate, logistic, normal_rows, part, regression
@@ -148,3 +149,53 @@ def test_parts_that_cannot_be_compared():
     chains[1].update([1, 1])
     with pytest.raises(vj.DataError, match="different outcomes"):
         _ = vj.combine(chains).ledger
+
+
+@pytest.mark.slow
+def test_masks_and_scales_count_in_the_combinations_loss():
+    def coin(a):
+        def model(seen, y=None):
+            p = numpyro.sample("p", dist.Beta(a, 1))
+            with numpyro.handlers.mask(mask=seen), numpyro.handlers.scale(scale=0.5):
+                numpyro.sample("y", dist.Bernoulli(p).expand([len(seen)]), obs=y)
+
+        return vj.Aggregator(model, loss="brier", particles=512, seed=0)
+
+    rng = np.random.default_rng(0)
+    data = {"seen": rng.random(80) < 0.3, "y": rng.integers(2, size=80)}
+    ledger = vj.combine([coin(1.0), coin(4.0)]).run(data)
+    expected = 0.5 * data["seen"] * (ledger.predictions[:, 1] - data["y"]) ** 2
+    np.testing.assert_allclose(ledger.losses, expected, atol=1e-12)
+    assert ledger.total <= ledger.loss_bound and ledger.regret() <= ledger.regret_bound
+
+
+@pytest.mark.slow
+def test_a_vague_part_is_weighed_by_its_true_normaliser():
+    def location(sd):
+        def model(y):
+            numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, sd))), obs=y)
+
+        return vj.Aggregator(model, seed=0)
+
+    y = 1 + np.random.default_rng(0).standard_normal(60)
+    both = vj.combine([location(1e6), location(0.01)])
+    ledger = both.run({"y": y})
+    exact = [
+        -30 * np.log(2 * np.pi)
+        - np.log1p(60 * v) / 2
+        - (y @ y - v * y.sum() ** 2 / (1 + 60 * v)) / 2
+        for v in (1e12, 1e-4)
+    ]
+    assert exact[0] > exact[1] + 5 and both.weights[0] > 0.95
+    assert both.log_normalizer == pytest.approx(np.logaddexp(*exact) - np.log(2), abs=2.5)
+    assert ledger.total <= ledger.loss_bound
+    for k in (0, 1):
+        assert ledger.compare(k).regret <= ledger.compare(k).bound
+
+
+def test_orders_that_disagree_are_refused():
+    with pytest.raises(vj.ModelError, match="same order"):
+        vj.combine([vj.Markov("ab", 0), vj.Markov("ba", 1)])
+    advice = pd.DataFrame({"low": [0.0, 1, 2], "high": [1.0, 2, 3]})
+    with pytest.raises(vj.DataError, match="different orders"):
+        vj.Experts(loss="squared_error").run(advice, advice["low"][::-1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,19 @@ def outcome_cells(y: Any) -> np.ndarray:
     if cells.ndim > 1 and cells.shape[1:] != (1,):
         raise DataError(f"y must hold one outcome per round, not an array of shape {cells.shape}.")
     return cells[:, 0] if cells.ndim == 2 else cells
+
+
+def require_aligned(advice: Any, y: Any) -> None:
+    """Rounds are matched by position, which pandas objects in different orders cannot intend."""
+    if not hasattr(y, "iloc"):
+        return
+    for part in advice.values() if isinstance(advice, Mapping) else [advice]:
+        differs = hasattr(part, "iloc") and len(part) == len(y) and not part.index.equals(y.index)
+        if differs and part.index.isin(y.index).all():
+            raise DataError(
+                "The advice and y have the same index in different orders. Put both in the order "
+                "of the rounds, as with y.loc[advice.index], or pass arrays."
+            )
 
 
 def real_outcomes(cells: np.ndarray, bounds: tuple[float, float] | None, first: int) -> np.ndarray:

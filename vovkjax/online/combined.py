@@ -25,7 +25,7 @@ from vovkjax.results.predictive import Predictive
 
 
 class CombinedLearners:
-    """Learner k has weight ∝ vₖ exp(−η · its summed mix loss). ``vovkjax.combine`` makes one.
+    """Learner k has weight ∝ vₖ Ẑₖ, its normaliser. ``vovkjax.combine`` makes one.
 
     It holds no state of its own. So the parts may have played already, and may be updated one by
     one, as when they take different inputs. They must have played the same rounds when it is used.
@@ -109,19 +109,20 @@ class CombinedLearners:
         if not len(ledgers[0]):
             empty = dict.fromkeys(("predictions", "losses", "mix_losses"), np.empty(0))
             return Ledger(empty, Unplayed(), title=title)
-        outcomes = _same_outcomes(ledgers)
+        seen = _same_outcomes(ledgers)
         eta = terms.eta or 1.0
         mixes = np.stack([ledger.mix_losses for ledger in ledgers], axis=1)
         losses = np.stack([ledger.losses for ledger in ledgers], axis=1)
         # Differences are summed, because the difference of two long sums loses digits.
-        behind = np.cumsum(mixes - mixes.min(axis=1, keepdims=True), axis=0)
+        shares = np.stack([members.evidence(part) for part in self.parts], axis=1)
+        behind = np.cumsum(shares - shares.min(axis=1, keepdims=True), axis=0)
         earlier = np.vstack([np.zeros(len(ledgers)), behind[:-1]])
         logs = log_softmax(self._log_prior - eta * earlier, axis=1)
         predictions = terms.pool(np.exp(logs), _alike([one.predictions for one in ledgers]))
         if terms.scores == {scores.log}:
             own = -logsumexp(logs - losses, axis=1)
         elif terms.losses:
-            own = terms.losses(predictions, outcomes)
+            own = terms.losses(predictions, seen)
         else:
             raise ModelError(
                 "The mixture's loss does not follow from what these parts' ledgers hold. Use "
@@ -146,6 +147,13 @@ class CombinedLearners:
                 f"The parts differ in their loss or in eta ({', '.join(map(str, etas))}), so their "
                 "normalisers cannot be compared. Give them the same loss and eta=."
             )
+        orders = [list(one) for part in self.parts if (one := part.ledger.classes) is not None]
+        for order in orders:
+            if order != orders[0] and set(order) == set(orders[0]):
+                raise ModelError(
+                    f"The parts list their classes as {orders[0]} and as {order}. Give them the "
+                    "same order."
+                )
         return next((terms for terms in found if terms.losses), found[0])
 
     def _ledgers(self) -> list[Ledger]:
@@ -158,7 +166,8 @@ class CombinedLearners:
         return ledgers
 
     def _log_masses(self) -> np.ndarray:
-        totals = np.array([ledger.mix_losses.sum() for ledger in self._ledgers()])
+        self._ledgers()
+        totals = np.array([members.evidence(part).sum() for part in self.parts])
         return self._log_prior - (self.eta or 1.0) * totals
 
     def _require_same_inputs(self) -> None:
@@ -194,15 +203,22 @@ def _alike(predictions: list[np.ndarray]) -> np.ndarray:
     return np.stack(parts)
 
 
-def _same_outcomes(ledgers: list[Ledger]) -> np.ndarray:
-    first, *others = (one._columns["outcomes"].reshape(len(one), -1) for one in ledgers)
+def _same_outcomes(ledgers: list[Ledger]) -> Columns:
+    """The columns of the first, if all hold the same outcomes, with the same masks and scales."""
+
+    def seen(ledger: Ledger) -> np.ndarray:
+        outcomes = ledger._columns["outcomes"].reshape(len(ledger), -1)
+        counts = np.broadcast_to(ledger._columns.get("counts", 1.0), outcomes.shape)
+        return np.stack([np.where(counts != 0, outcomes, 0), counts])
+
+    first, *others = map(seen, ledgers)
     for k, outcomes in enumerate(others, 1):
         if outcomes.shape != first.shape or not np.allclose(outcomes, first, equal_nan=True):
             raise DataError(
                 f"Parts 0 and {k} have seen different outcomes, so their normalisers cannot be "
                 "compared. Give them the same rounds, with the classes in the same order."
             )
-    return first
+    return ledgers[0]._columns
 
 
 def _why_not(ledgers: list[Ledger]) -> str | None:
@@ -216,7 +232,10 @@ def _why_not(ledgers: list[Ledger]) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class _Referee:
-    """The summed mix loss is at most part k's own plus ``costs[k]``, which is −(log vₖ)/η."""
+    """The summed mix loss is at most part k's own plus ``costs[k]``, which is −(log vₖ)/η.
+
+    That can fail only where a part's normaliser was corrected. The sum itself is then the bound.
+    """
 
     names: tuple[Any, ...]
     costs: np.ndarray
@@ -239,5 +258,8 @@ class _Referee:
                 f"Compare with one of the parts {list(self.names)}; got {comparator!r}."
             )
         why = self.why_not or (np.isinf(self.costs[k]) and "The prior gives this part no weight.")
-        bounds = why or self.costs[k] + np.cumsum(self.mixes[:, k] - self.losses[:, k])
+        mixes = np.maximum(
+            self.costs[k] + self.mixes[:, k].cumsum(), columns["mix_losses"].cumsum()
+        )
+        bounds = why or mixes - self.losses[:, k].cumsum()
         return Rival(f"part {self.names[k]}", self.losses[:, k], bounds)

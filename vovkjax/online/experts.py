@@ -177,6 +177,7 @@ class Experts:
         return given, setup, self._history
 
     def _play(self, advice: Any, y: Any, first: int) -> None:
+        checks.require_aligned(advice, y)
         cells = checks.outcome_cells(y)
         if cells.size == 0 and len(advice) == 0:
             return

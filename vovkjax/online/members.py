@@ -15,6 +15,7 @@ from vovkjax.online.continuous import forecasts
 from vovkjax.online.continuous.plans import Site
 from vovkjax.online.experts import Experts
 from vovkjax.online.journal import Journal
+from vovkjax.online.ledger import Columns
 from vovkjax.online.markov import Markov
 from vovkjax.online.play import Setup, targets
 from vovkjax.results.mixture import given
@@ -30,13 +31,13 @@ class Terms(NamedTuple):
     Attributes:
         eta: None if it is not known before the first round.
         pool: ``pool(weights, predictions)``, from rounds × parts and parts × rounds × ….
-        losses: ``losses(predictions, outcomes)``, or None if predictions do not determine them.
+        losses: ``losses(predictions, columns)``, or None if predictions do not determine them.
     """
 
     scores: frozenset[Score]
     eta: float | None
     pool: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    losses: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    losses: Callable[[np.ndarray, Columns], np.ndarray] | None = None
 
 
 def terms(part: Learner) -> Terms:
@@ -61,6 +62,15 @@ def terms(part: Learner) -> Terms:
         known = known._replace(pool=partial(forecasts.pool, site))
     stated = site.classes and site.scoring != "mean" or site.scoring in ("mean", "substituted")
     return known._replace(losses=partial(_site_losses, site)) if stated and alone else known
+
+
+def evidence(part: Learner) -> np.ndarray:
+    """Each round's share of −(log Z)/η: its mix loss, unless the particles erred grossly there."""
+    shares = part.ledger.mix_losses
+    if isinstance(part, Aggregator) and part._course and part._course.credits:
+        shares = shares.copy()
+        np.subtract.at(shares, *map(np.array, zip(*part._course.credits, strict=True)))
+    return shares
 
 
 def checkpoint(part: Aggregator | Experts) -> Callable[[], None]:
@@ -98,16 +108,20 @@ def by_game(setup: Setup, weights: np.ndarray, predictions: np.ndarray) -> np.nd
     return found[:, 0].T if predictions.ndim == 3 else found[-1, 0]
 
 
-def _game_losses(setup: Setup, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _game_losses(setup: Setup, predictions: np.ndarray, columns: Columns) -> np.ndarray:
     assert setup.game is not None
-    return setup.game.loss(_entries(setup, predictions[None]), targets(setup, y.ravel()))[0]
+    outcomes = targets(setup, columns["outcomes"].ravel())
+    return setup.game.loss(_entries(setup, predictions[None]), outcomes)[0]
 
 
-def _site_losses(site: Site, predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
-    y = y.reshape(len(y), *site.shape)
+def _site_losses(site: Site, predictions: np.ndarray, columns: Columns) -> np.ndarray:
+    n = len(predictions)
+    y = columns["outcomes"].reshape(n, *site.shape)
     if site.prediction_shape == site.shape:
         forecast = given.at_points
     else:
         forecast, y = given.over_two_classes if site.binary else given.over_classes, y.astype(int)
     with precision(np.float64):
-        return np.asarray(site.score(forecast(predictions), y)).reshape(len(y), -1).sum(axis=1)
+        losses = np.asarray(site.score(forecast(predictions), y)).reshape(n, -1)
+    counts = columns.get("counts", 1.0)
+    return (np.where(counts != 0, losses, 0) * counts).sum(axis=1)

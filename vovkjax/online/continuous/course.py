@@ -28,11 +28,15 @@ from vovkjax.target.forecast import Forecasts
 from vovkjax.target.programs import one_blas_thread, precision
 from vovkjax.target.target import Target
 
+_BEYOND_NOISE = 2.0  # in log Z
+
 
 class Course:
     """The state is ``cloud``, ``reservoir``, the journals ``rows`` and ``rounds``, and ``rng``.
 
     ``start`` is a sample and its log normaliser. Its rows come first, and are not rounds.
+    ``credits`` lists the rounds whose mix loss proved far too high, as the first one's is under a
+    vague prior, each with the amount.
     """
 
     def __init__(
@@ -56,9 +60,12 @@ class Course:
         self.tracker = Tracker(one, particles, rng)
         self.players = {k: rounds.Player(form, self.plan) for k, form in self.tracker.forms.items()}
         self.rows = Journal(**take(one.bound.rows, slice(0)))
+        entries = sum(math.prod(site.shape) for site in self.plan.sites)
+        self.credits: tuple[tuple[int, float], ...] = ()
         self.rounds = Journal(
             predictions=np.empty((0, self.plan.width)),
-            outcomes=np.empty((0, sum(math.prod(site.shape) for site in self.plan.sites))),
+            outcomes=np.empty((0, entries)),
+            counts=np.empty((0, entries)),
             losses=np.empty(0),
             mix_losses=np.empty(0),
         )
@@ -105,11 +112,11 @@ class Course:
 
     def checkpoint(self) -> Callable[[], None]:
         """A call that takes back whatever is played after this one."""
-        saved = self.cloud, self.reservoir, self.rng.bit_generator.state
+        saved = self.cloud, self.credits, self.reservoir, self.rng.bit_generator.state
         seen, played = len(self.rows), len(self.rounds)
 
         def restore() -> None:
-            self.cloud, self.reservoir, self.rng.bit_generator.state = saved
+            self.cloud, self.credits, self.reservoir, self.rng.bit_generator.state = saved
             self.rows.truncate(seen)
             self.rounds.truncate(played)
 
@@ -146,6 +153,9 @@ class Course:
             if played.status or cloud.watch and len(self.rows) == cloud.watch.next_look:
                 with one_blas_thread():
                     self.cloud = self._attended(played, rows, done)
+                gain = self.cloud.log_z - played.after.log_z
+                if played.status <= rounds.UNEVEN and gain > _BEYOND_NOISE:
+                    self.credits += ((len(self.rounds) - 1, gain / self.plan.eta),)
                 if self.cloud.decentred != cloud.decentred:
                     self._recentre(cloud)
 

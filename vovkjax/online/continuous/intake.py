@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 
@@ -21,13 +20,11 @@ from vovkjax.models.bound import Bound
 from vovkjax.models.columns import Table
 from vovkjax.target.checks import check_indices, checked
 from vovkjax.target.forecast import require_separate_rows
-from vovkjax.target.structure import Structure
 from vovkjax.target.target import Target, build
 
 _TRIAL_ROWS = 13  # a length that a model's other axes seldom have
 _REMEMBERED = 2**16
 _JOB = "Online learning"
-_separate: WeakSet[Structure] = WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +56,7 @@ class Intake:
             whole = build(bound, loss, 1.0)
             require_separate_rows(whole, _points(whole), _JOB)
             raise
-        if trial.structure not in _separate:
-            require_separate_rows(trial, _points(trial), _JOB)
-            _separate.add(trial.structure)
+        require_separate_rows(trial, _points(trial), _JOB)
         one = trial.with_rows(take(trial.bound.rows, slice(1)))
         intake = cls(one, trial)
         with suppress(DataError):  # This traces the check. Reading the row will report a failure.

@@ -110,7 +110,9 @@ class Player:
             table = table.copy()
             self._finish(table, jax.tree.map(lambda a: a[:done], extras), z, rows, seed)
         end = 2 + self.plan.width
-        columns = {"predictions": table[:, 2:end], "outcomes": table[:, end:]}
+        middle = (end + table.shape[1]) // 2
+        columns = {"predictions": table[:, 2:end], "outcomes": table[:, end:middle]}
+        columns["counts"] = table[:, middle:]
         return Played(
             status, cloud, after, columns | {"losses": table[:, 1], "mix_losses": table[:, 0]}
         )
@@ -163,7 +165,9 @@ def _loop(
             FINE,
         )
         outcomes = [seen[site.name].y[0] for site in sites]
-        parts = [jnp.stack([-gain / eta, loss]), *predictions, *outcomes]
+        counts = [seen[site.name].counts[0].ravel() for site in sites]
+        counts = [c.repeat(y.size // c.size) for c, y in zip(counts, outcomes, strict=True)]
+        parts = [jnp.stack([-gain / eta, loss]), *predictions, *outcomes, *counts]
         line = jnp.concatenate([part.ravel() for part in parts])
         return status, gain, new_logs, new_weights, (line, (weights, extras) if extras else ())
 
