@@ -15,9 +15,10 @@ import numpyro.distributions as dist
 from scipy.special import expit
 
 import vovkjax as vj
+from vovkjax.target.programs import one_blas_thread
 
 DIM, PRIOR_SD, REPEATS = 10, 2.5, 12
-IBIS_PARTICLES, CHAIN_LENGTHS = 4096, (8, 32, 128)
+IBIS_PARTICLES, CHAIN_LENGTHS = 4096, (4, 8, 32)
 
 
 def logistic(X, y=None):
@@ -62,7 +63,8 @@ def ibis(data, seed, length):
     np.random.seed(seed)
     plan = smc_samplers.IBIS(model, wastefree=True, len_chain=length)
     run = particles.SMC(fk=plan, N=IBIS_PARTICLES // length, collect="off")
-    run.run()
+    with one_blas_thread():  # It is faster so: idle BLAS threads spin between small products.
+        run.run()
     return run.logLt
 
 
@@ -143,6 +145,7 @@ def main(names=()):
     parts = {"ibis": against_ibis, "growth": growth, "row": row}
     for name in names or parts:
         parts[name]()
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":
