@@ -134,7 +134,7 @@ def test_what_would_void_the_theorem_is_refused(model, loss, message):
         *({"loss_range": ends} for ends in (1, (1, 0), (0, np.inf), (0, 1, 2))),
         {"particles": 1},
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -213,7 +213,7 @@ def test_sites_scales_and_masks_make_the_range():
         (plain, "spherical", None, (0, 1)),
         (plain, pinball(0.2), None, (0, 0.8)),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_the_mixture_is_covered_only_under_a_convex_loss(model, loss, factor, ends):
     target, sites = examined(model, loss)
