@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from vovkjax import memory
 from vovkjax.calibration.choose import prepared
 from vovkjax.engines.progress import Progress
 from vovkjax.models.model import Model
 from vovkjax.options import generator
 from vovkjax.results.calibration import Calibration
 from vovkjax.results.posterior import Posterior
+from vovkjax.target.devices import Devices, shared_seed
 from vovkjax.target.programs import one_blas_thread
 
 SAMPLERS = ("auto", "hmc", "nuts", "smc")
-_MOST_VALUES = 5e7  # ess × parameters
+_BYTES_A_VALUE = 80  # a few draws for each effective one, in a few forms
 
 
 def fit(
@@ -29,6 +31,7 @@ def fit(
     sampler: str = "auto",
     ess: float = 1000,
     seed: Any = None,
+    mesh: Any = None,
     progress: bool | None = None,
 ) -> Posterior:
     """Sample the posterior prior × exp(−eta · summed loss).
@@ -43,6 +46,8 @@ def fit(
         sampler: ``"auto"``, ``"hmc"``, ``"nuts"`` or ``"smc"``.
         ess: the least bulk and tail effective sample size of any parameter.
         seed: an integer or a JAX key. The same seed gives the same draws.
+        mesh: a ``jax.sharding.Mesh`` or a list of devices, which divide the rows or the chains. If
+            they belong to several processes, each makes this call with its own rows.
         progress: whether to show progress. By default, long runs do in a terminal or notebook.
 
     Raises:
@@ -56,13 +61,11 @@ def fit(
         raise ValueError(f"sampler must be one of {', '.join(SAMPLERS)}; got {sampler!r}.")
     if isinstance(ess, bool) or not isinstance(ess, numbers.Real) or not 0 < float(ess) < np.inf:
         raise ValueError(f"ess must be a positive number; got {ess!r}.")
-    rng = generator(seed)
+    devices = Devices.of(mesh)
+    rng = generator(shared_seed(devices, seed))
     with one_blas_thread(), Progress(progress) as shown:
-        target, calibration = prepared(model, data, loss, eta, rng, shown)
-        if ess * target.dim > _MOST_VALUES:
-            raise ValueError(
-                f"ess={ess:g} for {target.dim} parameters would not fit in memory. "
-                f"Ask for at most {int(_MOST_VALUES / target.dim)}."
-            )
+        target, calibration = prepared(model, data, loss, eta, rng, shown, devices)
+        what = f"ess={ess:g} for {target.dim} parameters"
+        memory.require(_BYTES_A_VALUE * ess * target.dim, what, "Ask for a smaller ess.")
         sample = draw(target, sampler, ess, rng, shown)
         return Posterior(sample, int(rng.integers(2**63)), calibration)

@@ -9,14 +9,15 @@ import numpy as np
 
 from vovkjax.engines.progress import Progress
 from vovkjax.errors import ModelError
-from vovkjax.models.model import Model, as_model
+from vovkjax.models.model import Model
 from vovkjax.options import fraction, generator, whole
 from vovkjax.results.calibration import Calibration
-from vovkjax.target.checks import checked
+from vovkjax.target.devices import Devices, shared_seed
+from vovkjax.target.dividing import problem as checked_problem
 from vovkjax.target.forecast import require_separate_rows
 from vovkjax.target.interop import learning_rate
 from vovkjax.target.programs import one_blas_thread
-from vovkjax.target.target import Target, build
+from vovkjax.target.target import Target
 
 METHODS = ("sandwich", "coverage", "safebayes")
 
@@ -33,6 +34,7 @@ def calibrate(
     etas: Sequence[float] | None = None,
     variant: str = "R",
     seed: Any = None,
+    mesh: Any = None,
     progress: bool | None = None,
 ) -> Calibration:
     """Choose eta from the data.
@@ -68,9 +70,10 @@ def calibrate(
     unused |= {"bootstraps": bootstraps} if method in ("sandwich", "safebayes") else {}
     for name in (name for name, value in unused.items() if value is not None):
         raise ValueError(f"{name}= has no meaning for method={method!r}.")
-    rng = generator(seed)
+    devices = Devices.of(mesh)
+    rng = generator(shared_seed(devices, seed))
     with one_blas_thread(), Progress(progress) as shown:
-        problem = checked(build(as_model(model).bind(data), loss, 1.0))
+        problem = checked_problem(model, data, loss, 1.0, devices)
         return _calibrated(problem, method, rng, shown, **options)
 
 
@@ -81,6 +84,7 @@ def prepared(
     eta: Any,
     rng: np.random.Generator,
     progress: Progress,
+    devices: Devices | None = None,
 ) -> tuple[Target, Calibration | None]:
     """The checked problem at the eta that ``fit`` would use, and its calibration if it has one."""
     found = eta if isinstance(eta, Calibration) else None
@@ -88,7 +92,7 @@ def prepared(
         raise ModelError(f"eta must be a number or one of {', '.join(METHODS)}; got {eta!r}.")
     to_choose = eta is None or isinstance(eta, str)
     rate = 1.0 if to_choose else learning_rate(found.eta if found else eta)
-    target = checked(build(as_model(model).bind(data), loss, rate))
+    target = checked_problem(model, data, loss, rate, devices)
     if not to_choose or (eta is None and target.is_likelihood):
         return target, found
     found = _calibrated(target, eta, rng, progress)

@@ -136,7 +136,7 @@ class _Reader:
         starts, parts = self.starts[first : stop + 1], []
         for start in range(starts[0], starts[-1], _BLOCK):
             index = self.order[start : min(start + _BLOCK, starts[-1])]
-            rows = {k: v[np.resize(index, _BLOCK)] for k, v in self.target.bound.rows.items()}
+            rows = self.target.rows_at(np.resize(index, _BLOCK))
             matrix = block.with_values(rows).loss_matrix(z.reshape(-1, z.shape[-1]))
             parts.append(matrix[:, : len(index)])
         losses = np.add.reduceat(np.hstack(parts), starts[:-1] - starts[0], axis=1)

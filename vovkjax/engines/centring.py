@@ -12,8 +12,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import minimize
 
-from vovkjax.engines.frame import Frame, refit
+from vovkjax.engines.frame import Frame
 from vovkjax.engines.progress import Progress
+from vovkjax.engines.wide import shaped
 from vovkjax.target.target import Target
 
 _PINNED = 2.0  # a median squared gradient, which is 0.45 under the prior alone
@@ -44,11 +45,11 @@ def forms(
             old, new = target.split(z), target.split(target.centred(z))
             parts = [(new if name in pinned else old)[name].reshape(len(z), -1) for name in old]
             z = np.concatenate(parts, axis=1)
-            guess = _shaped(centred, Frame(z.mean(axis=0), np.diag(z.std(axis=0))), rng)
+            guess = shaped(centred, Frame.independent(z.mean(axis=0), z.std(axis=0), fit.rank), rng)
             return _mean_field(centred, guess, rng)
 
-        yield centred, [_shaped(centred, moved(fit), rng) for fit in fits]
-    yield target, [_shaped(target, fit, rng) for fit in fits]
+        yield centred, [shaped(centred, moved(fit), rng) for fit in fits]
+    yield target, [shaped(target, fit, rng) for fit in fits]
 
 
 def _mean_field(target: Target, start: Frame, rng: np.random.Generator) -> Frame:
@@ -57,7 +58,7 @@ def _mean_field(target: Target, start: Frame, rng: np.random.Generator) -> Frame
     dim = target.dim
     noise = rng.standard_normal((_DRAWS // 2, dim))
     noise = np.concatenate([noise, -noise]) / np.sqrt((noise**2).mean(axis=0))
-    mean, sd = start.mean, 0.5 / np.linalg.norm(np.linalg.inv(start.scale), axis=0)
+    mean, sd = start.mean, 0.5 / np.linalg.norm(start.inverse, axis=0)
 
     def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
         offsets = sd * np.exp(x[dim:].clip(-50, 50)) * noise
@@ -75,20 +76,5 @@ def _mean_field(target: Target, start: Frame, rng: np.random.Generator) -> Frame
         mean, sd = mean + start.scale @ found.x[:dim], sd * np.exp(found.x[dim:])
         if np.abs(found.jac).max() <= 0.05:
             break
-        start = _shaped(target, Frame(mean, np.diag(sd)), rng)
-    return Frame(mean, np.diag(sd))
-
-
-def _shaped(target: Target, frame: Frame, rng: np.random.Generator) -> Frame:
-    """The frame with the correlations that the gradients at its own draws reveal."""
-    for _ in range(4):
-        u = rng.standard_normal((4 * target.dim + _DRAWS, target.dim))
-        gradients = target.value_and_grad(frame.colour(u))[1] @ frame.scale
-        size = np.nan_to_num(np.abs(gradients).max(axis=1), nan=np.inf)
-        usable = size < 20 * np.median(size)
-        fitted, _ = refit(frame, u[usable], gradients[usable])
-        growth = np.linalg.norm(np.linalg.solve(frame.scale, fitted.scale), axis=0).max()
-        frame = Frame(frame.mean, fitted.scale)
-        if growth < 4:
-            break
-    return frame
+        start = shaped(target, Frame.independent(mean, sd, start.rank), rng)
+    return Frame.independent(mean, sd, start.rank)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from vovkjax import memory
 from vovkjax.engines.frame import Frame, refit
 from vovkjax.engines.hamiltonian import Move
 from vovkjax.engines.kernels import MOST_DIVERGENT, Hmc, Nuts
@@ -13,13 +14,13 @@ from vovkjax.engines.mixture import Mixture
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.sample import Sample, diagnosed
 from vovkjax.target.checks import check_nan
-from vovkjax.target.programs import in_parallel, lanes
+from vovkjax.target.devices import fill
+from vovkjax.target.programs import in_parallel
 from vovkjax.target.rounding import agrees, fastest_precision
 from vovkjax.target.target import Target
 
 _ROUNDS = (8, 16, 32, 32, 48, 64, 96, 128, 192)  # steps in each round of warm-up
 _WORK = 2e9  # rows × parameters × gradients in one call, which cannot be interrupted
-_MOST_VALUES = 2e8  # draws × parameters that are worth holding in search of convergence
 _STATISTICS = ("acceptance_rate", "diverging", "energy", "n_steps")
 
 
@@ -41,7 +42,9 @@ class Chains:
     ) -> None:
         self.exact, self.frame, self.kernel = target, frame, kernel
         self.rng, self.progress, self.ess, self.budget = rng, progress, ess, budget
-        self.streams = rng.spawn(lanes())
+        # XLA runs a small problem on one CPU core, so threads multiply its rate. Their number
+        # ignores the machine, because the draws depend on it.
+        self.streams = rng.spawn(1 if target.devices or fill() > 1 else 2)
         self.z = frame.draw(rng, kernel.chains(target, ess))
         self.target = fastest_precision(target, self.z)
         self.values = self.target.log_density(self.z)
@@ -57,9 +60,10 @@ class Chains:
         target, kernel = self.target, self.kernel
         program = target.compile(type(kernel).program)
         room = 128 if target.dim <= 200 else 16
-        work = len(self.z) * kernel.cost * target.dim * (target.structure.terms + target.dim)
+        columns = self.frame.rank or target.dim
+        work = len(self.z) * kernel.cost * columns * (target.terms + target.dim)
         self.budget -= steps * len(self.z) * kernel.cost
-        stride = int(np.clip(_WORK / work, 1, room))
+        stride = int(np.clip(_WORK * fill() ** 2 / work, 1, room))
         u = np.split(self.frame.whiten(self.z), len(self.streams))
         values = np.split(self.values - target.shift, len(self.streams))
 
@@ -157,11 +161,11 @@ class Chains:
 
     def _extend(self) -> Sample:
         (chains, dim), ess = self.z.shape, self.ess
-        most = max(min(50 * max(ess, 4000), _MOST_VALUES / dim), 3 * ess) / chains
+        most = max(min(50 * max(ess, 4000), memory.BUDGET / 20 / dim), 3 * ess) / chains
         most = min(most, self._affordable)
         kept = ("u", "log_density", *_STATISTICS)
         self.progress.begin(f"sampling by {self.kernel.name}")
-        used, parts = self.target, [self.advance(48, kept)]
+        used, shape, parts = self.target, Mixture.of([self.frame]), [self.advance(48, kept)]
         wanted = min(_length(parts[0].u, ess), max(500, 3 * ess / chains))
         if parts[0].acceptance_rate.mean() < 0.05 or wanted > 2 * most:
             wanted = 0
@@ -176,9 +180,7 @@ class Chains:
             moves["lp"] = moves.pop("log_density").astype(np.float64) + used.shift
             moves["energy"] = moves["energy"].astype(np.float64) - used.shift
             moves["step_size"] = np.full(u.shape[:2], self.kernel.step_size)
-            sample = diagnosed(
-                self.exact, z, moves, Mixture.of([self.frame]), self.kernel.name, ess
-            )
+            sample = diagnosed(self.exact, z, moves, shape, self.kernel.name, ess)
             length, shortfall = length + steps, sample.convergence.shortfall(ess)
             late = length >= 500 or shortfall == np.inf
             hopeless = length >= most or not wanted or (late and not length * shortfall < 3 * most)

@@ -16,11 +16,11 @@ from vovkjax.engines.progress import Progress
 from vovkjax.engines.sample import Sample
 from vovkjax.engines.search import Modes, find_modes
 from vovkjax.engines.smc_runs import sample_smc
+from vovkjax.engines.wide import rank_for
 from vovkjax.errors import ConvergenceError
 from vovkjax.target.checks import check_quadrature
 from vovkjax.target.target import Target
 
-_OTHER_MODES = 0.003  # Laplace's masses are rough, so 1% would be too lax
 _SMC_FIRST = 30  # up to this many parameters, SMC is a better second try than more patience
 _SMC_COST = 300  # about what it takes, in gradients for each effective draw
 _SMC_AT_MOST = 300  # and beyond this many, it is no rescue for chains that failed
@@ -59,12 +59,30 @@ def _attempts(
         notes.append("the loss is piecewise constant")
         yield sample_smc(target, [], ess, rng, progress, scout=True)
         return
-    modes = find_modes(target, rng, progress)
+    job = ess, rng, progress, notes
+    if sampler != "smc" and (rank := rank_for(target)):
+        modes = find_modes(target, rng, progress, rank)
+        if not modes.several:
+            notes.append(f"a metric of rank {rank}")
+            yield from _around(target, modes, sampler.replace("auto", "hmc"), *job)
+            notes.append("then a dense metric")
+    yield from _around(target, find_modes(target, rng, progress), sampler, *job)
+
+
+def _around(
+    target: Target,
+    modes: Modes,
+    sampler: str,
+    ess: float,
+    rng: np.random.Generator,
+    progress: Progress,
+    notes: list[str],
+) -> Iterator[Sample]:
     if target.structure.concave:
         notes.append("the posterior is log-concave, so it has one mode")
     elif not modes.complete:
         notes.append("there are too many modes to list")
-    elif modes.others > _OTHER_MODES:
+    elif modes.several:
         notes.append(f"{len(modes.found)} modes found")
     else:
         notes.append("no other mode found")
@@ -74,7 +92,7 @@ def _attempts(
         if form.decentred:
             notes.append(f"decentred {', '.join(sorted(form.decentred))}")
         for sample in _Ladder(form, shapes, modes, ess, rng, progress).climb(sampler):
-            yield replace(sample, modes=tuple(shapes))
+            yield replace(sample, modes=tuple(shape.dense() for shape in shapes))
 
 
 @dataclass
@@ -89,12 +107,8 @@ class _Ladder:
     progress: Progress
     beyond: bool = False  # whether mass was seen away from the chains
 
-    @property
-    def several(self) -> bool:
-        return self.modes.others > _OTHER_MODES or not self.modes.complete
-
     def climb(self, sampler: str) -> Iterator[Sample]:
-        if sampler == "smc" or (sampler == "auto" and self.several):
+        if sampler == "smc" or (sampler == "auto" and self.modes.several):
             yield self._smc(scout=self._mass_beyond_modes())
         elif sampler != "auto":
             yield self._chains(Hmc if sampler == "hmc" else Nuts)
@@ -117,7 +131,7 @@ class _Ladder:
         kernel, frame = kind.start(self.target), self.frames[0]
         chains = Chains(self.target, frame, kernel, self.rng, self.progress, self.ess, budget)
         sample = chains.sample()
-        if self.several:
+        if self.modes.several:
             return replace(sample, failure="chains cannot be trusted to weigh several modes")
         if not self.target.structure.concave:
             z, values = sample.z.reshape(-1, self.target.dim), sample.statistics["lp"].ravel()

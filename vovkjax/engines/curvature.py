@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
+from vovkjax import memory
 from vovkjax.engines.frame import Frame
+from vovkjax.target import views
 from vovkjax.target.target import Target
 
 _STEP = 3e-4  # in standard deviations; central differences are then good to about 1e-8
@@ -27,6 +30,41 @@ def jacobian(fn: Callable[[np.ndarray], np.ndarray], frame: Frame) -> np.ndarray
     with np.errstate(invalid="ignore"):
         ahead, behind = np.split(fn(frame.mean + np.concatenate([offsets, -offsets])), 2)
         return (ahead - behind).T / (2 * _STEP)
+
+
+def row_gradients(target: Target, frame: Frame) -> Iterator[tuple[slice, np.ndarray]]:
+    """The gradients of the losses along the frame's axes, for one block after another of this
+    process's rows. :meth:`Target.total` completes a sum over them."""
+    count = target.structure.terms
+    if target.layout is None:
+        what = f"The gradients of {count:,} losses in {target.dim} parameters"
+        memory.require(8 * 4 * count * target.dim, what, "Use fewer rows or parameters.")
+        yield slice(count), jacobian(target.loss_matrix, frame)
+        return
+    for start in range(0, count, target.layout.length):
+        block = target.block(start)
+        width = block.width(min(1 << (2 * target.dim - 1).bit_length(), 256))
+        gradients = jacobian(partial(block.evaluate, views.losses, width=width), frame)
+        yield slice(start, start + block.terms), gradients[: count - start]
+
+
+def row_products(target: Target, frame: Frame) -> np.ndarray:
+    """Σ g gᵀ over the rows, leaving out what is not finite. A row of weight w counts w times."""
+    total = np.zeros((target.dim, target.dim))
+    for rows, gradients in row_gradients(target, frame):
+        gradients = np.nan_to_num(gradients, posinf=0, neginf=0)
+        total += gradients.T / target.weights[rows][: len(gradients)] @ gradients
+    return target.total(total)
+
+
+def unit_products(target: Target, frame: Frame) -> np.ndarray:
+    """Σ g gᵀ over the independent units. Each lies whole in one process."""
+    if (groups := target.bound.groups) is None:
+        return target.total(sum(g.T @ g for _, g in row_gradients(target, frame)))
+    sums = np.zeros((groups.max() + 1, target.dim))
+    for rows, gradients in row_gradients(target, frame):
+        np.add.at(sums, groups[rows], gradients)
+    return target.total(sums.T @ sums)
 
 
 def hessian(gradients: Gradients, frame: Frame) -> np.ndarray:
@@ -83,13 +121,13 @@ def smoothed(target: Target, frame: Frame) -> np.ndarray | None:
     settle, as when many rows sit on a kink.
     """
     dim, gradients = target.dim, loss_gradients(target)
-    if target.structure.terms < dim:
+    if target.terms < dim:
         return None
     noise = np.random.default_rng(0).standard_normal((max(64, 4 * dim), dim))
     noise = np.linalg.qr(noise)[0] * np.sqrt(len(noise))
     width = np.sqrt(max(1.25 * target.weights.sum() ** (1 / 3) / dim, 1))
-    row_gradients = jacobian(target.loss_matrix, frame) / np.sqrt(target.weights)[:, None]
-    meat = target.eta * np.asarray(np.linalg.qr(row_gradients, mode="r"))
+    sizes, axes = np.linalg.eigh(row_products(target, frame))
+    meat = target.eta * (axes * np.sqrt(np.maximum(sizes, 0))).T
     inverse = np.eye(dim)
     for _ in range(20):
         # A triangular root in the model's coordinates turns with a change of their units.

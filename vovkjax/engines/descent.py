@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array
 
 from vovkjax.engines.ball import Ball, times
+from vovkjax.target.density import Density
 from vovkjax.target.programs import in_blocks, in_parallel
-from vovkjax.target.target import Density, Target
+from vovkjax.target.target import Target
 
 _TRUSTED = 16  # steps for which a shared Hessian is believed
 _ROUNDS = 60

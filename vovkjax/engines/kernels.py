@@ -15,7 +15,9 @@ from scipy.special import ndtr, ndtri
 
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.hamiltonian import Move, transition
-from vovkjax.target.target import Density, Target
+from vovkjax.target.density import Density
+from vovkjax.target.devices import fill
+from vovkjax.target.target import Target
 
 MOST_DIVERGENT = 0.002  # the share of transitions that may diverge, in warm-up and after it
 _QUARTER_TURN = np.pi / 2
@@ -24,7 +26,12 @@ _FINE_EVERY = 8  # every so often, smaller steps free a chain from a tail or a s
 
 
 def _repeat(
-    step: Callable[..., Move], u: Array, value: Array, count: Array, *inputs: Array
+    density: Density,
+    step: Callable[..., Move],
+    u: Array,
+    value: Array,
+    count: Array,
+    *inputs: Array,
 ) -> Move:
     """Make ``count`` steps. The inputs and the result have room for more, so that one compiled
     program serves for runs of any length."""
@@ -32,7 +39,7 @@ def _repeat(
 
     def advance(i: Array, carry: Any) -> Any:
         u, value, record = carry
-        move = step(u, value, *(x[i] for x in inputs))
+        move = step(*density.shared_out((u, value)), *(x[i] for x in inputs))
         return move.u, move.log_density, jax.tree.map(lambda r, x: r.at[i].set(x), record, move)
 
     shapes = jax.eval_shape(
@@ -57,17 +64,19 @@ class Hmc:
 
     @classmethod
     def start(cls, target: Target) -> Hmc:
-        nanoseconds = 300 + target.structure.terms * (1.5 + 0.06 * target.dim)
+        nanoseconds = 300 + target.terms * (1.5 + 0.06 * target.dim)
         # Independence proposals stick now and then, so they pay only where gradients are dear.
         fewest = 0 if nanoseconds > 50_000 and target.dim <= 200 else 1
         return cls(fewest, 0.8 + (300 + 80 * target.dim) / nanoseconds, fewest)
 
     def chains(self, target: Target, ess: float) -> int:
         """More chains share each pass over the data, but each must be long enough for R-hat."""
-        if target.dim > 200 or target.structure.terms > 2_000_000:
+        if fill() > 1:  # Until its arithmetic is the limit, a device runs further chains for free.
+            return 256 if target.dim <= 200 and target.terms * target.dim < 1e7 else 64
+        if target.dim > 200 or (target.terms > 2_000_000 and not target.layout):
             return 16
         easy = target.structure.concave_given_scales or self.fewest == 0
-        return 64 if easy and ess >= 3000 and target.structure.terms <= 250_000 else 32
+        return 64 if easy and ess >= 3000 and target.terms <= 250_000 else 32
 
     @property
     def cost(self) -> float:
@@ -82,7 +91,7 @@ class Hmc:
         def one(*inputs: Array) -> Move:
             return transition(lambda u: density(frame.colour(u)), *inputs, rotate=True)
 
-        return _repeat(jax.vmap(one, (0, 0, 0, 0, 0, None)), *arguments)
+        return _repeat(density, jax.vmap(one, (0, 0, 0, 0, 0, None)), *arguments)
 
     def inputs(
         self, rng: np.random.Generator, steps: np.ndarray, chains: int, target: Target
@@ -168,7 +177,7 @@ class Nuts:
                 jnp.where(jnp.isfinite(left.logdensity), suspect, left.position),
             )
 
-        return _repeat(jax.vmap(one), *arguments)
+        return _repeat(density, jax.vmap(one), *arguments)
 
     def inputs(
         self, rng: np.random.Generator, steps: np.ndarray, chains: int, target: Target

@@ -19,8 +19,9 @@ from jax import Array
 
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.mixture import freedom, log_student
+from vovkjax.target.density import Density
 from vovkjax.target.programs import in_blocks, in_parallel
-from vovkjax.target.target import Density, Target
+from vovkjax.target.target import Target
 
 SWEEPS = 4
 """The moves that a particle makes in one round, which is one compiled call."""

@@ -11,8 +11,9 @@ import optax
 from jax import Array
 
 from vovkjax.engines.frame import Frame
+from vovkjax.target.density import Density
 from vovkjax.target.programs import in_blocks
-from vovkjax.target.target import Density, Target
+from vovkjax.target.target import Target
 
 
 def ascend(
@@ -20,7 +21,7 @@ def ascend(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Climb from each whitened point. Returns the end points, log densities and slopes."""
     if weights is None:
-        weights = np.ones((len(u), target.structure.terms), target.dtype)
+        weights = np.broadcast_to(target.dtype(1), (len(u), target.terms))
     program = target.compile(_ascend)
     u, values, slopes = in_blocks(lambda *block: program(frame, iterations, *block), 8, u, weights)
     return u.astype(np.float64), values.astype(np.float64) + target.shift, slopes
@@ -62,4 +63,4 @@ def _ascend(density: Density, frame: Frame, iterations: Array, u: Array, weights
         u, value, gradient, *_ = jax.lax.fori_loop(0, iterations, iterate, start)
         return u, -value, jnp.linalg.norm(gradient)
 
-    return jax.vmap(climb)(u, weights)
+    return jax.vmap(climb)(*density.shared_out((u, weights)))

@@ -74,10 +74,7 @@ class Minimum:
     def meat(self) -> np.ndarray:
         """Σ g gᵀ over the independent units, g being the gradient of eta · a unit's loss in the
         frame's coordinates. It is the sandwich covariance there, and its trace is eta·tr(H⁻¹J)."""
-        gradients = curvature.jacobian(self.target.loss_matrix, self.frame)
-        if (groups := self.target.bound.groups) is not None:
-            gradients = np.stack([np.bincount(groups, column) for column in gradients.T], axis=1)
-        return self.target.eta**2 * (gradients.T @ gradients)
+        return self.target.eta**2 * curvature.unit_products(self.target, self.frame)
 
     def at(self, eta: float) -> Minimum:
         """The same minimiser, with the scale for another eta."""
@@ -120,7 +117,7 @@ def minimise(
 ) -> Minimum:
     """:func:`follow`, with any trouble confirmed at an eta near the loss's own scale."""
     found = follow(target, rng, modes)
-    if found.trouble in (None, _FLAT):
+    if found.trouble is None or "flat" in target.smoothness:
         return found
     eta = natural_eta(target, rng)
     return found if 0.01 < target.eta / eta < 1e4 else follow(target.at(eta), rng).at(target.eta)
@@ -221,8 +218,7 @@ def _path(
 def _unidentified(target: Target, mode: Frame) -> Trouble | None:
     """Whether some direction changes no row's loss, at an arbitrary point near the mode."""
     nearby = Frame(mode.colour(0.3 * np.sin(np.arange(1.0, target.dim + 1))), mode.scale)
-    rows = np.nan_to_num(curvature.jacobian(target.loss_matrix, nearby), posinf=0, neginf=0)
-    sizes, axes = np.linalg.eigh(rows.T @ rows)
+    sizes, axes = np.linalg.eigh(curvature.row_products(target, nearby))
     return _singular(target, nearby, axes[:, 0]) if sizes[0] < 1e-12 * sizes[-1] else None
 
 

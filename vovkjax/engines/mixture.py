@@ -43,10 +43,9 @@ class Mixture(NamedTuple):
 
     @classmethod
     def of(cls, frames: Sequence[Frame], weights: np.ndarray | None = None) -> Mixture:
-        means, scales = map(np.stack, zip(*frames, strict=True))
+        parts = ((frame.mean, frame.scale, frame.inverse, frame.log_det) for frame in frames)
         weights = np.ones(len(frames)) if weights is None else weights
-        log_weights = np.log(weights / weights.sum())
-        return cls(log_weights, means, scales, np.linalg.inv(scales), np.linalg.slogdet(scales)[1])
+        return cls(np.log(weights / weights.sum()), *map(np.array, zip(*parts, strict=True)))
 
     @property
     def frames(self) -> list[Frame]:

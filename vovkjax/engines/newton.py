@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vovkjax.engines.frame import Frame
+from vovkjax.engines.lbfgs import ascend
+from vovkjax.engines.wide import shaped
 from vovkjax.errors import ModelError
 from vovkjax.target.names import coordinate_names
 from vovkjax.target.target import Target
@@ -45,9 +47,12 @@ def climb(
     that the last one whitened, so its conditioning does not limit the accuracy. ``kinked`` says
     that the loss has kinks which it does not declare.
     """
+    smooth = target.smoothness <= {"smooth", "unknown"} and not kinked
+    if start.rank:
+        return _climb_wide(target, start, smooth, limit)
     z, scale = start
     (value,), (gradient,) = target.value_and_grad(z[None])
-    spacing = _FINE if target.smoothness <= {"smooth", "unknown"} and not kinked else _COARSE
+    spacing = _FINE if smooth else _COARSE
     fresh, previous, step, settled = False, 0.0, np.zeros_like(z), False
     for _ in range(limit):
         distance = float(np.linalg.norm(np.nan_to_num(gradient) @ scale))
@@ -72,6 +77,21 @@ def climb(
         _refuse_runaway(target, z, value, step)
         _refuse_plateau(target, Frame(z, scale))
     return Mode(Frame(z, scale), float(value), settled)
+
+
+def _climb_wide(target: Target, frame: Frame, smooth: bool, limit: int) -> Mode:
+    """Quasi-Newton runs, between which a low-rank scale is measured afresh."""
+    rng, value, settled = np.random.default_rng(0), -np.inf, False
+    for number in range(limit):
+        frame = shaped(target, frame, rng, _FINE if smooth and not number else _COARSE)
+        (u,), (reached,), _ = ascend(target, frame, np.zeros((1, target.dim)), 30)
+        frame, gain, value = frame._replace(mean=frame.colour(u)), reached - value, reached
+        if settled := gain < 0.5:
+            break
+    if target.structure.improper:
+        _refuse_runaway(target, frame.mean, value, frame.scale @ u)
+        _refuse_plateau(target, frame)
+    return Mode(frame, float(value), bool(settled))
 
 
 def _rescale(
@@ -110,7 +130,7 @@ def _line_search(
     target: Target, z: np.ndarray, value: float, gradient: np.ndarray, step: np.ndarray
 ) -> tuple[np.ndarray, float, np.ndarray]:
     """The best of many multiples of ``step``, tried a batch at a time; or no move."""
-    for multiples in _STEPS.reshape(-1, target.width(32)):
+    for multiples in _STEPS.reshape(-1, target.batch(32)):
         points = z + multiples[:, None] * step
         values, gradients = target.value_and_grad(points)
         best = np.where(np.isfinite(values), values, -np.inf).argmax()
@@ -121,7 +141,7 @@ def _line_search(
 
 def _is_quadratic(target: Target, frame: Frame, value: float) -> bool:
     """Whether the log density falls by about ½ at one standard deviation, as it should."""
-    axes = frame.scale.T[np.linspace(0, len(frame.mean) - 1, target.width(32) // 2).astype(int)]
+    axes = frame.scale.T[np.linspace(0, len(frame.mean) - 1, target.batch(32) // 2).astype(int)]
     ends = target.value_and_grad(frame.mean + np.concatenate([axes, -axes]))[0]
     fall = value - ends.reshape(2, -1).mean(axis=0)
     return bool(np.all((fall > 0.02) & (fall < 10)))

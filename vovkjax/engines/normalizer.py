@@ -34,7 +34,7 @@ def log_normalizer(sample: Sample, rng: np.random.Generator) -> tuple[float, flo
         return np.where(np.isfinite(ratio), ratio, -np.inf)
 
     inside, outside = log_ratio(points), np.empty(0)
-    most = min(_MOST_PROPOSALS, _MOST_WORK / (dim * (target.structure.terms + dim)))
+    most = min(_MOST_PROPOSALS, _MOST_WORK / (dim * (target.terms + dim)))
     while True:
         fresh = proposal.draw(rng, max(len(outside), 2048))
         outside = np.concatenate([outside, log_ratio(fresh)])

@@ -18,8 +18,9 @@ from vovkjax.engines.mixture import around
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.tempering import Stalled, next_beta, temper
 from vovkjax.errors import ConvergenceError
+from vovkjax.target.density import Density
 from vovkjax.target.programs import in_blocks
-from vovkjax.target.target import Density, Target
+from vovkjax.target.target import Target
 
 _MEMORY = 0.3  # the correlation with its start at which a particle has moved enough
 _MOST_KICKS = 8

@@ -22,6 +22,7 @@ from vovkjax.target.target import Target
 MOST_MODES = 32
 _MOST_ROUNDS = 16
 _SEARCH_ROWS = 2000
+_OTHER_MODES = 0.003  # Laplace's masses are rough, so 1% would be too lax
 _IRRELEVANT = 12.0  # a mode this far below the best in log mass is dropped
 
 
@@ -37,14 +38,21 @@ class Modes(NamedTuple):
         """The mass of the other modes, as a multiple of the first one's."""
         return sum(np.exp(mode.log_mass - self.found[0].log_mass) for mode in self.found[1:])
 
+    @property
+    def several(self) -> bool:
+        return self.others > _OTHER_MODES or not self.complete
 
-def find_modes(target: Target, rng: np.random.Generator, progress: Progress) -> Modes:
+
+def find_modes(
+    target: Target, rng: np.random.Generator, progress: Progress, rank: int | None = None
+) -> Modes:
+    """With a ``rank`` the modes have low-rank scales, so their masses are rougher."""
     progress.begin("finding modes")
     small = thinned(target, rng)
     if target.structure.concave:
-        modes = Modes([first_mode(small, rng)])
+        modes = Modes([first_mode(small, rng, rank=rank)])
     else:
-        modes = _Search(small, rng, progress, exact=small is target).run()
+        modes = _Search(small, rng, progress, rank, exact=small is target).run()
     if small is target:
         return modes
     found: list[Mode] = []
@@ -55,8 +63,8 @@ def find_modes(target: Target, rng: np.random.Generator, progress: Progress) -> 
 
 def thinned(target: Target, rng: np.random.Generator) -> Target:
     """A reweighted subset of many rows. It only suggests points, which all the rows then judge."""
-    n, size = target.structure.terms, max(_SEARCH_ROWS, 80 * target.dim)
-    if n < 4 * size or n != target.bound.n or target.baked or target.structure.improper:
+    n, size = target.terms, max(_SEARCH_ROWS, 80 * target.dim)
+    if n < 4 * size or n != target.n or target.baked or target.structure.improper:
         return target
     try:
         small = target.subset(rng.choice(n, size, replace=False))
@@ -66,9 +74,11 @@ def thinned(target: Target, rng: np.random.Generator) -> Target:
     return replace(small, eta=target.eta * n / size) if same else target
 
 
-def first_mode(target: Target, rng: np.random.Generator, tolerance: float = 0.1) -> Mode:
-    frame = Frame(starting_point(target, rng), np.eye(target.dim))
-    if target.dim > 200:  # Far from the mode, a Newton step is not worth its d gradients.
+def first_mode(
+    target: Target, rng: np.random.Generator, tolerance: float = 0.1, rank: int | None = None
+) -> Mode:
+    frame = Frame.independent(starting_point(target, rng), np.ones(target.dim), rank)
+    if target.dim > 200 and not rank:  # Far from the mode, Newton is not worth its d gradients.
         u = ascend(target, frame, np.zeros((1, target.dim)), 200)[0][0]
         frame = frame._replace(mean=frame.colour(u))
     return climb(target, frame, tolerance=tolerance, limit=100 if target.dim <= 200 else 20)
@@ -82,6 +92,7 @@ class _Search:
         target: Target,
         rng: np.random.Generator,
         progress: Progress,
+        rank: int | None,
         *,
         exact: bool,
     ) -> None:
@@ -90,17 +101,17 @@ class _Search:
         self.climbs = 0
         surrogate = target.surrogate()
         if surrogate is target:
-            self.modes.append(rough := first_mode(target, rng))
+            self.modes.append(rough := first_mode(target, rng, rank=rank))
         else:
             try:
-                rough = first_mode(surrogate, rng, tolerance=1.0)
+                rough = first_mode(surrogate, rng, 1.0, rank)
             except ValueError:  # Log loss is undefined or infinite here, so go without it.
-                surrogate, rough = target, first_mode(target, rng)
+                surrogate, rough = target, first_mode(target, rng, rank=rank)
         self.frame, self.margin = rough.frame, _IRRELEVANT
         if not exact:  # A subset tells which mode is best only to within its sampling error.
             losses = np.nan_to_num(target.losses(rough.frame.mean), posinf=0, neginf=0)
             self.margin += 6 * target.eta * losses.std() * np.sqrt(len(losses))
-        self.heavy = target.structure.terms * target.dim > 10_000
+        self.heavy = target.terms * target.dim > 10_000
         self.quick = fastest_precision(target, self.frame.draw(rng, 32)) if self.heavy else target
         self.surrogate = (
             self.quick if surrogate is target else replace(surrogate, dtype=self.quick.dtype)
@@ -123,7 +134,7 @@ class _Search:
             ]
             self._explore(np.concatenate([*scattered, self._fits(np.concatenate(subsets))]))
             if not self.modes:
-                self.modes.append(first_mode(target, rng))
+                self.modes.append(first_mode(target, rng, rank=self.frame.rank))
             for mode in self._weighty()[: 1 if attempt == 0 else 3]:
                 z = mode.frame.mean
                 kin = [self.frame.whiten(starts.by_symmetry(target, rng, 4 if bounded else 8, z))]

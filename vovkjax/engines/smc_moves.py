@@ -24,8 +24,8 @@ from jax.scipy.special import logsumexp
 from vovkjax.engines.hamiltonian import transition
 from vovkjax.engines.mixture import Mixture, draw_student, log_student
 from vovkjax.engines.progress import Progress
+from vovkjax.target.density import Density
 from vovkjax.target.programs import in_blocks
-from vovkjax.target.target import Density
 
 
 class Compilable(Protocol):

@@ -22,22 +22,22 @@ def _lowest(keys: np.ndarray, shares: np.ndarray, least: int) -> np.ndarray:
 
 def by_data_alone(target: Target) -> np.ndarray:
     """All the rows, weighted so heavily that they overrule a prior which they contradict."""
-    return np.outer([30, 1000], np.ones(target.structure.terms, np.float32))
+    return np.outer([30, 1000], np.ones(target.terms, np.float32))
 
 
 def by_chance(target: Target, rng: np.random.Generator, count: int) -> np.ndarray:
     """Small random subsets, of which some miss all the outliers."""
-    n, least = target.structure.terms, target.dim + 1
+    n, least = target.terms, target.dim + 1
     shares = least * rng.choice([1, 1, 2, 3], count) / n
     return _lowest(rng.random((count, n), np.float32), shares, least)
 
 
 def by_position(target: Target, rng: np.random.Generator, count: int) -> np.ndarray:
     """The central rows, and the rows near some row. These part clusters in any dimension."""
-    n = target.structure.terms
-    if n != target.bound.n:
+    n = target.terms
+    if n != target.n:
         return by_chance(target, rng, count)
-    columns = [column.reshape(n, -1)[:, :256] for column in target.bound.rows.values()]
+    columns = [column.reshape(n, -1)[:, :256] for column in target.rows_at(np.arange(n)).values()]
     x = np.nan_to_num(np.concatenate(columns, axis=1, dtype=np.float64))
     x -= np.median(x[:: max(n // 100, 1)], axis=0)
     x /= np.abs(x).mean(axis=0) + 1e-300

@@ -17,9 +17,10 @@ from vovkjax import priors
 from vovkjax.engines.ball import Ball
 from vovkjax.models.run import Run
 from vovkjax.target import views
+from vovkjax.target.execution import PENALTY, WEIGHT, execute
 from vovkjax.target.programs import precision
 from vovkjax.target.structure import Structure, analyse
-from vovkjax.target.target import PENALTY, WEIGHT, Target, execute
+from vovkjax.target.target import Target
 
 _shapes: WeakKeyDictionary[Structure, tuple[bool, bool]] = WeakKeyDictionary()
 

@@ -51,7 +51,7 @@ def total_variation(
 
     inside, outside = np.empty((2, chains, 0)), np.empty((2, 0))
     order, batches = rng.permutation(length), 0
-    most = min(_MOST_BATCHES, _MOST_WORK / (1024 * dim * (target.structure.terms + dim)))
+    most = min(_MOST_BATCHES, _MOST_WORK / (1024 * dim * (target.terms + dim)))
     wanted = 1
     while True:
         more = order[inside.shape[2] : -(-512 * wanted // chains)]

@@ -30,7 +30,7 @@ def checked(target: Target) -> Target:
     """
     for name, constant in target.bound.constants.items():
         refuse(name, constant, np.isnan(constant), "Every constant needs a value.")
-    z = _somewhere(target)
+    z = somewhere(target)
     entries = target.entries(z)
     gaps = {
         name: bad
@@ -68,7 +68,7 @@ def refuse_impossible(site: str, column: str, *seen: np.ndarray) -> None:
     refuse(column, y, bad, why)
 
 
-def _somewhere(target: Target) -> np.ndarray:
+def somewhere(target: Target) -> np.ndarray:
     """An arbitrary point, away from the symmetries of the origin."""
     return 0.1 * np.sin(np.arange(1.0, target.dim + 1))
 
@@ -107,7 +107,7 @@ def check_indices(target: Target, z: np.ndarray, rows: Mapping[str, np.ndarray])
     compiled = program.compiled(
         "indices", lambda: lambda *a: checkify.checkify(program, checkify.index_checks)(*a)[0]
     )
-    with precision(np.float64):
+    with precision(np.float64, on_host=target.devices is not None):
         message = compiled(z, target.arrays).get()
     if message and (found := re.search(r"index (-?\d+) .* size (\d+)", message)):
         index, size = map(int, found.groups())

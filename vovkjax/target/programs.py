@@ -5,16 +5,19 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
+from jax.sharding import Mesh
 from threadpoolctl import ThreadpoolController
+
+from vovkjax.target.devices import precision, whole  # noqa: F401
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -22,13 +25,6 @@ _CORES = min(os.cpu_count() or 1, 8)
 
 # These parameters hold derivative rules. They are new closures at every trace.
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
-
-
-@contextmanager
-def precision(dtype: type) -> Iterator[None]:
-    """Compute in ``dtype`` in this thread, with matrix products at full precision."""
-    with jax.enable_x64(dtype is np.float64), jax.default_matmul_precision("highest"):
-        yield
 
 
 class Program:
@@ -46,11 +42,15 @@ class Program:
             self._outputs, jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments))
         )
 
-    def compiled(self, key: Hashable, build: Callable[[], Callable[..., Any]]) -> Any:
-        """``jax.jit(build())``, kept for as long as this program is."""
-        if key not in self._compiled:
-            self._compiled.setdefault(key, jax.jit(build()))
-        return self._compiled[key]
+    def compiled(
+        self, key: Hashable, build: Callable[[], Callable[..., Any]], mesh: Mesh | None = None
+    ) -> Any:
+        """``jax.jit(build())``, kept for as long as this program is. On a mesh, every device gets
+        the whole result."""
+        if (key, mesh) not in self._compiled:
+            options: dict[str, Any] = {"out_shardings": whole(mesh)} if mesh else {}
+            self._compiled.setdefault((key, mesh), jax.jit(build(), **options))
+        return self._compiled[key, mesh]
 
     def fingerprint(self) -> Hashable:
         """Equal for two programs only if they compute the same, constants included."""
@@ -93,12 +93,6 @@ def _describe_jaxpr(closed: Any) -> Hashable:
     return tuple(v.aval for v in inputs), constants, tuple(steps), atoms(jaxpr.outvars)
 
 
-def lanes() -> int:
-    """How many groups to split work into. XLA runs a small problem on one CPU core, so threads
-    multiply its rate. The count ignores the machine, because draws depend on it."""
-    return 2 if jax.default_backend() == "cpu" else 1
-
-
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_CORES, thread_name_prefix="vovkjax")
@@ -122,7 +116,9 @@ def in_parallel(fn: Callable[[T], U], items: Iterable[T]) -> list[U]:
             waiting.clear()
 
     # This thread works too: waking another takes as long as many of the items do.
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(min(len(items), _CORES) - 1)]
+    # The processes of one job must make their calls in the same order, so there it works alone.
+    threads = 1 if jax.distributed.is_initialized() else min(len(items), _CORES)
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     work()
     for helper in helpers:
         if not helper.cancel():

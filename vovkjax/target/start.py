@@ -10,7 +10,7 @@ from vovkjax.target.target import Target
 
 def starting_point(target: Target, rng: np.random.Generator) -> np.ndarray:
     """The best of some points around the origin or, failing that, of some prior draws."""
-    count = target.width(32)
+    count = target.batch(32)
     z = np.geomspace(1e-6, 2, count)[:, None] * rng.uniform(-1, 1, (count, target.dim))
     values = target.value_and_grad(z)[0]
     if not np.isfinite(values).any():

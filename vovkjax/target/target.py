@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.sharding import Mesh
 
-from vovkjax import scores
+from vovkjax import memory, scores
 from vovkjax.errors import ModelError
-from vovkjax.models import sites
 from vovkjax.models.bound import Bound
 from vovkjax.models.run import Run
-from vovkjax.target import views
+from vovkjax.target import peers, views
+from vovkjax.target.density import Density, Operands
+from vovkjax.target.devices import Devices, divided, fill, precision, put
+from vovkjax.target.execution import WEIGHT, as_integers, execute, structure_of, traced_arrays
+from vovkjax.target.layout import Layout
 from vovkjax.target.losses import by_row, scores_by_site
-from vovkjax.target.programs import Program, in_blocks, precision
+from vovkjax.target.programs import Program, in_blocks
 from vovkjax.target.structure import Structure
-from vovkjax.target.survey import survey
 
-WEIGHT = "vovkjax weight"
-"""A column of this name is not passed to the model. It multiplies each row's losses."""
-
-PENALTY = "vovkjax penalty"
-"""Nor is one of this name. Each row's loss gains that multiple of minus the log prior density."""
-
-_BLOCK = 2**21  # the most losses that one compiled call holds at once
 # Batched LAPACK calls wait on XLA's thread pool from inside it, so two at once can deadlock.
 _FACTORISING = threading.Lock()
 _NEEDS_VALUES = (
@@ -47,34 +41,6 @@ View = Callable[["Target", Run], Any]
 """Picks, from one run of the model, the arrays that a program should return."""
 
 
-class Operands(NamedTuple):
-    """The traced inputs of a density. New values of the same shape compile nothing."""
-
-    arrays: dict[str, Array]
-    eta: Array
-    offsets: Array | None
-
-
-class Density(NamedTuple):
-    """The unnormalised log posterior, as compiled code sees it."""
-
-    program: Program
-    operands: Operands
-
-    def parts(self, z: Array, weights: Array | None = None) -> tuple[Array, Array]:
-        """The log density of prior draws, and the log posterior with its rows weighted."""
-        arrays, eta, offsets = self.operands
-        log_base, log_prior, losses = self.program(z, arrays)
-        if offsets is not None:
-            losses = losses - offsets
-        if weights is not None:
-            losses = jnp.where(weights > 0, weights * losses, 0)
-        return log_base, log_prior - jnp.where(eta > 0, eta * losses.sum(), 0)
-
-    def __call__(self, z: Array, weights: Array | None = None) -> Array:
-        return self.parts(z, weights)[1]
-
-
 @dataclass(frozen=True, eq=False)
 class Target:
     """prior × exp(−eta · summed loss). Methods take and return NumPy arrays, one row per point.
@@ -86,6 +52,11 @@ class Target:
             finite.
         offsets: losses at some central point. Subtracted before summing, they keep float32 sums
             accurate; compiled code then sees the log density less ``shift``.
+        devices: those of the user's mesh. Programs that take all the rows at once then run on the
+            host, since no one device need have room for them.
+        layout: how the rows are divided, if they are. Where other processes hold some of them,
+            ``bound``, ``structure``, :meth:`evaluate` and :meth:`entries` know this process's
+            alone. The rest speak of all the rows, and every process must call them.
     """
 
     bound: Bound
@@ -97,11 +68,28 @@ class Target:
     own: bool = False
     dtype: type = np.float64
     offsets: np.ndarray | None = None
-    _on_device: dict[type, dict[str, Array]] = field(default_factory=dict)
+    devices: Devices | None = None
+    layout: Layout | None = None
+    _on_device: dict[Hashable, dict[str, Array]] = field(default_factory=dict)
 
     @property
     def dim(self) -> int:
         return self.structure.dim
+
+    @property
+    def terms(self) -> int:
+        """The number of losses."""
+        return sum(self.layout.counts) if self.layout else self.structure.terms
+
+    @property
+    def n(self) -> int | None:
+        """The number of rows."""
+        return self.terms if self.layout else self.bound.n
+
+    @property
+    def scattered(self) -> bool:
+        """Whether other processes hold some of the rows."""
+        return bool(self.layout and self.layout.scattered)
 
     @property
     def scores(self) -> dict[str, scores.Score]:
@@ -125,18 +113,23 @@ class Target:
         return 0.0 if self.offsets is None else -self.eta * self.offsets.sum(dtype=np.float64)
 
     def width(self, most: int) -> int:
-        """How many points to evaluate together: a power of two that memory allows."""
-        return min(max(1 << (_BLOCK // self.structure.terms).bit_length() >> 1, 8), most)
+        """How many points to evaluate together on all the rows: a power of two that fits."""
+        return _fitting(self.terms, most)
+
+    def batch(self, most: int) -> int:
+        """:meth:`width` for the programs of :meth:`compile`, which may hold a block at a time."""
+        return _fitting(self.layout.length if self.layout else self.terms, most)
 
     def with_rows(self, rows: Mapping[str, np.ndarray]) -> Target:
         """The same problem on other rows, as the model function stands now."""
-        bound = replace(self.bound, rows=rows)
-        structure = _survey(bound, self.loss, self.baked)
-        return Target(bound, self.loss, self.eta, structure, self.baked, self.decentred, self.own)
+        part = self.with_values(rows)
+        structure = structure_of(part.bound, self.loss, self.baked)
+        return replace(part, structure=structure, dtype=np.float64)
 
     def with_values(self, rows: Mapping[str, np.ndarray]) -> Target:
         """:meth:`with_rows` for rows of the same shapes and types, with no new trace."""
-        return replace(self, bound=replace(self.bound, rows=rows), offsets=None, _on_device={})
+        bound = replace(self.bound, rows=rows)
+        return replace(self, bound=bound, offsets=None, layout=None, _on_device={})
 
     def require_unchanged(self) -> None:
         """For callers that run the model function again, after a fit."""
@@ -147,36 +140,42 @@ class Target:
                 "given in the data or in constants= stays with its posterior."
             )
 
-    def subset(self, index: np.ndarray) -> Target:
-        part = self.with_rows({name: column[index] for name, column in self.bound.rows.items()})
-        if self.bound.groups is None:
+    def total(self, own: np.ndarray) -> np.ndarray:
+        """A sum over all the rows, from that over this process's."""
+        return peers.joined(own[None]).sum(axis=0) if self.scattered else own
+
+    def rows_at(self, index: np.ndarray) -> dict[str, np.ndarray]:
+        if self.layout and self.scattered:
+            return self.layout.rows_at(self.bound.rows, index)
+        return {name: column[index] for name, column in self.bound.rows.items()}
+
+    def subset(self, index: np.ndarray, weights: np.ndarray | None = None) -> Target:
+        part = self.with_rows(self.rows_at(index) | ({} if weights is None else {WEIGHT: weights}))
+        if self.bound.groups is None and weights is None:
             return part
-        groups = np.unique(self.bound.groups[index], return_inverse=True)[1]
+        groups = np.unique(self.units[index], return_inverse=True)[1]
         return replace(part, bound=replace(part.bound, groups=groups))
 
     def head(self, count: int) -> Target:
         """The problem on the first rows alone, in arrays that keep their length and so compile
         once for all counts. Those rows are repeated to fill them, and share out their weight."""
-        index = np.arange(self.structure.terms) % count
-        rows = {name: column[index] for name, column in self.bound.rows.items()}
-        part = self.with_rows(rows | {WEIGHT: 1 / np.bincount(index)[index]})
-        groups = np.unique(self.units[index], return_inverse=True)[1]
-        return replace(part, bound=replace(part.bound, groups=groups))
+        index = np.arange(self.terms) % count
+        return self.subset(index, 1 / np.bincount(index)[index])
 
     @property
     def units(self) -> np.ndarray:
         """Each row's independent unit, as a code from 0."""
-        groups = self.bound.groups
-        return np.arange(self.structure.terms) if groups is None else groups
+        groups = self.layout.groups if self.layout else self.bound.groups
+        return np.arange(self.terms) if groups is None else groups
 
     @property
     def unit_count(self) -> int:
-        return self.structure.terms if self.bound.groups is None else int(self.units.max()) + 1
+        return self.terms if self.bound.groups is None else int(self.units.max()) + 1
 
     @property
     def weights(self) -> np.ndarray:
         """How much each row counts."""
-        return self.bound.rows.get(WEIGHT, np.ones(self.structure.terms))
+        return self.bound.rows.get(WEIGHT, np.broadcast_to(1.0, self.terms))
 
     def at(self, eta: float) -> Target:
         return replace(self, eta=float(eta))
@@ -205,32 +204,64 @@ class Target:
 
             source = np.zeros(2, np.uint32) if from_key else np.zeros(self.dim, self.dtype)
             with precision(self.dtype):
-                self.structure.programs[key] = Program(traced, source, self.arrays)
+                self.structure.programs[key] = Program(traced, source, self.host_arrays)
         return self.structure.programs[key]
 
     @property
     def host_arrays(self) -> dict[str, np.ndarray]:
-        return _traced(self.bound, self.baked)
+        return traced_arrays(self.bound, self.baked)
 
     @property
     def arrays(self) -> dict[str, Array]:
+        """The traced arrays, whole, where :meth:`evaluate` runs."""
         if self.dtype not in self._on_device:
-            with precision(self.dtype):
+            with precision(self.dtype, on_host=self.devices is not None):
                 self._on_device[self.dtype] = jax.device_put(self.host_arrays)
         return self._on_device[self.dtype]
 
+    @cached_property
+    def mesh(self) -> Mesh | None:
+        return self.devices.mesh(self.dtype) if self.devices else None
+
+    def block(self, start: int = 0) -> Target:
+        """The problem on one block of this process's rows. The last row fills what is left."""
+        assert self.layout is not None
+        index = np.arange(start, start + self.layout.length)
+        rows = {k: column.take(index, 0, mode="clip") for k, column in self.bound.rows.items()}
+        return replace(self.with_values(rows), structure=self.layout.block)
+
     def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""
-        program = self.program(views.density)
+        program, operands, *form = self._density
         compiled = program.compiled(
-            (fn, static), lambda: lambda operands, *a: fn(Density(program, operands), *static, *a)
+            (fn, static, *form),
+            lambda: lambda operands, *a: fn(Density(program, operands, *form), *static, *a),
+            self.mesh,
         )
-        return partial(self._call, compiled, self._operands)
+        return partial(self.on_mesh, compiled, operands)
 
     @cached_property
-    def _operands(self) -> Operands:
+    def _density(self) -> Density:
+        layout, mesh, offsets, extents = self.layout, self.mesh, self.offsets, None
+        by_rows = bool(layout and layout.by_rows)
         with precision(self.dtype):
-            return Operands(self.arrays, *jax.device_put((self.dtype(self.eta), self.offsets)))
+            if layout and mesh and by_rows:
+                offsets = None if offsets is None else layout.divide(offsets[layout.own], mesh)
+                extents = jax.make_array_from_process_local_data(
+                    divided(mesh), layout.extents(mesh)
+                )
+            else:
+                offsets, extents = put((offsets, layout and layout.extents(None)), mesh)
+            if mesh and (key := (self.dtype, by_rows)) not in self._on_device:
+                own = self.bound.rows if by_rows else {}
+                rest = put({k: v for k, v in self.host_arrays.items() if k not in own}, mesh)
+                self._on_device[key] = rest | (layout.divide(dict(own), mesh) if layout else {})
+            arrays = self._on_device[key] if mesh else self.arrays
+            rows = {name: array for name, array in arrays.items() if name in self.bound.rows}
+            constants = {name: array for name, array in arrays.items() if name not in rows}
+            operands = Operands(rows, constants, put(self.dtype(self.eta), mesh), offsets, extents)
+        program = (self.block() if layout else self).program(views.density)
+        return Density(program, operands, layout.length if layout else None, mesh, by_rows)
 
     def evaluate(self, view: View, z: np.ndarray, width: int, *, from_key: bool = False) -> Any:
         """The view at each point, stacked."""
@@ -241,29 +272,38 @@ class Target:
 
     def _call(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
         # JAX rounds NumPy's float64 arguments to float32 itself where 64 bits are off.
+        turn: AbstractContextManager[Any]
         turn = _FACTORISING if self.structure.factorises else nullcontext()
-        with turn, precision(self.dtype):
+        with turn, precision(self.dtype, on_host=self.devices is not None):
             return jax.tree.map(np.asarray, compiled(*arguments))
+
+    def on_mesh(self, compiled: Callable[..., Any], placed: Any, *arguments: Any) -> Any:
+        """Call a program whose first argument is already on the devices."""
+        with self.devices.turn((self.eta, arguments)) if self.devices else nullcontext():
+            return self._call(compiled, placed, *arguments)
 
     def parts(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density of :meth:`prior_draws`, and the unnormalised log posterior."""
-        log_base, log_density = in_blocks(self.compile(_parts), self.width(128), z)
+        width = self.batch(32 if self.layout and fill() == 1 else 128 * fill())
+        log_base, log_density = in_blocks(self.compile(_parts), width, z)
         return log_base.astype(np.float64), log_density.astype(np.float64) + self.shift
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         return self.parts(z)[1]
 
     def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, gradients = in_blocks(self.compile(_value_and_grad), self.width(32), z)
+        values, gradients = in_blocks(self.compile(_value_and_grad), self.batch(32), z)
         return values + self.shift, gradients
 
     def losses(self, z: np.ndarray) -> np.ndarray:
         """The losses at one point: one per row, where each row has its own."""
-        return by_row(self.entries(z)["losses"], self.bound.n, np)
+        own = by_row(self.entries(z)["losses"], self.bound.n, np)
+        return peers.joined(own) if self.scattered else own
 
     def loss_matrix(self, z: np.ndarray) -> np.ndarray:
         """Points × rows. Callers keep it small."""
-        return self.evaluate(views.losses, z, self.width(256))
+        own = self.evaluate(views.losses, z, self.width(256))
+        return peers.joined(own.T).T if self.scattered else own
 
     def entries(self, z: np.ndarray) -> dict[str, Any]:
         """Everything that :func:`views.entries` reports, at one point."""
@@ -301,7 +341,11 @@ class Target:
         return {name: values[name].reshape(z.shape[:-1] + values[name].shape[1:]) for name in names}
 
 
-def build(bound: Bound, loss: Any, eta: float) -> Target:
+def _fitting(terms: int, most: int) -> int:
+    return min(max(1 << (memory.BLOCK * fill() // 8 // terms).bit_length() >> 1, 8), most)
+
+
+def build(bound: Bound, loss: Any, eta: float, devices: Devices | None = None) -> Target:
     """Trace the model with as many of its arrays traced as it allows.
 
     A model may index with a column that holds integers as floats, or call NumPy on its data.
@@ -309,7 +353,7 @@ def build(bound: Bound, loss: Any, eta: float) -> Target:
     baked, first = frozenset[str](), None
     while True:
         try:
-            structure = _survey(bound, loss, baked)
+            structure = structure_of(bound, loss, baked)
         except (TypeError, IndexError) as error:
             first = first or error
             if not isinstance(error, _NEEDS_VALUES) and (whole := as_integers(bound.rows)):
@@ -321,43 +365,9 @@ def build(bound: Bound, loss: Any, eta: float) -> Target:
             else:
                 raise first from None
         else:
-            return Target(bound, loss, eta, structure, baked, structure.hierarchical)
-
-
-def as_integers(rows: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The float columns that hold only whole numbers, as integers."""
-    return {
-        name: column.astype(np.int64)
-        for name, column in rows.items()
-        if column.dtype.kind == "f" and np.all((column == column.round()) & (abs(column) < 2**31))
-    }
-
-
-def _traced(bound: Bound, baked: frozenset[str]) -> dict[str, np.ndarray]:
-    return {k: v for k, v in {**bound.rows, **bound.constants}.items() if k not in baked}
-
-
-def execute(bound: Bound, baked: frozenset[str], arrays: Any, **start: Any) -> Run:
-    """Run the model on traced ``arrays``; ``start`` says at which parameters."""
-    fixed = {k: v for k, v in {**bound.rows, **bound.constants}.items() if k in baked}
-    given = {name: array for name, array in arrays.items() if name not in (WEIGHT, PENALTY)}
-    model = partial(bound.fn, **given, **fixed, **bound.static)
-    run = sites.run(model, factors=bound.factors, **start)
-    run = run.weighted(arrays[WEIGHT]) if WEIGHT in arrays else run
-    return run.penalised(PENALTY, arrays[PENALTY]) if PENALTY in arrays else run
-
-
-def _survey(bound: Bound, loss: Any, baked: frozenset[str]) -> Structure:
-    given = {*bound.rows, *bound.constants, *bound.static}
-    parameters = inspect.signature(bound.fn).parameters
-    return survey(
-        lambda z, arrays: execute(bound, baked, arrays, z=z),
-        _traced(bound, baked),
-        loss,
-        n=bound.n,
-        rows=sorted(bound.rows),
-        absent=[k for k, p in parameters.items() if p.default is None and k not in given],
-    )
+            return Target(
+                bound, loss, eta, structure, baked, structure.hierarchical, devices=devices
+            )
 
 
 def _unbounded_loss(distribution: dist.Distribution, y: Array) -> Array:
@@ -366,8 +376,8 @@ def _unbounded_loss(distribution: dist.Distribution, y: Array) -> Array:
 
 
 def _parts(density: Density, z: Array) -> tuple[Array, Array]:
-    return jax.vmap(density.parts)(z)
+    return jax.vmap(density.parts)(density.shared_out(z))
 
 
 def _value_and_grad(density: Density, z: Array) -> tuple[Array, Array]:
-    return jax.vmap(jax.value_and_grad(density.__call__))(z)
+    return jax.vmap(jax.value_and_grad(density.__call__))(density.shared_out(z))
