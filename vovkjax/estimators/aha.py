@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 from scipy.special import softmax
 
+from vovkjax.display import card
 from vovkjax.errors import DataError, ModelError
 from vovkjax.estimators.point import posed
 from vovkjax.estimators.problem import Problem
@@ -21,6 +22,7 @@ from vovkjax.target import views
 from vovkjax.target.checks import check_quadrature
 from vovkjax.target.forecast import require_separate_rows
 from vovkjax.target.interop import learning_rate
+from vovkjax.target.names import scalar_names
 from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.structure import Structure
 from vovkjax.target.target import Target
@@ -59,6 +61,21 @@ class Ensemble:
             f"{len(self.weights)} subsets, largest weight {self.weights.max():.2f}"
             f"{''.join(f'; {note}' for note in self.notes)}>"
         )
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        target, used = self._predictor.target, self.weights > 0
+        names = scalar_names(target, {site: v.shape[1:] for site, v in self.params.items()})
+        fits = np.hstack([v.reshape(len(v), -1) for v in self.params.values()])[used]
+        table = {"weighted mean": self.weights[used] @ fits, "min": fits.min(0), "max": fits.max(0)}
+        facts = {
+            "Loss": target.loss_name,
+            "Subsets": len(self.weights),
+            "Largest weight": self.weights.max(),
+            "Notes": "; ".join(self.notes) or None,
+        }
+        return card("AHA mixture", facts, pd.DataFrame(table, names))
 
     def predict(self, new: Any, site: str | None = None) -> Predictive:
         """The weighted mixture of the fits' forecasts, for each row of ``new``."""

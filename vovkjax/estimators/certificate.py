@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import math
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from vovkjax.display import card
 from vovkjax.estimators import certify_conditions as conditions
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
@@ -155,8 +155,7 @@ class Certificate:
             "Empirical risk, best constant": "none" if baseline is None else f"{baseline:.3g}",
             "eta": f"{self.eta:.3g}, one of {len(self.etas)}",
         }
-        cells = "".join(f"<tr><th>{name}</th><td>{value}</td></tr>" for name, value in rows.items())
-        return f"<table>{cells}</table><p>{html.escape(self.statement)}</p>"
+        return card(f"Certificate of {self._loss} risk", rows | {"Claim": self.statement})
 
 
 class _Votes(Forecasts):

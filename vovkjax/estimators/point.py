@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vovkjax.display import card
 from vovkjax.estimators.problem import Problem, pose
 from vovkjax.models.model import Model, as_model
 from vovkjax.options import generator
@@ -14,6 +15,7 @@ from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
 from vovkjax.target.checks import check_quadrature, checked
 from vovkjax.target.interop import learning_rate
+from vovkjax.target.names import scalar_names
 from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.target import Target, build
 
@@ -36,6 +38,18 @@ class Estimate:
     def __repr__(self) -> str:
         loss = self._predictor.target.loss_name
         return f"<{self._kind} of {', '.join(self.params)}: summed {loss} loss {self.loss:.6g}>"
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        target = self._predictor.target
+        names = scalar_names(target, {site: value.shape for site, value in self.params.items()})
+        values = np.concatenate([value.ravel() for value in self.params.values()])
+        facts = {
+            f"Summed {target.loss_name} loss": self.loss,
+            "Notes": "; ".join(self.notes) or None,
+        }
+        return card(self._kind, facts, pd.DataFrame({"value": values}, names))
 
     def predict(self, new: Any, site: str | None = None) -> Predictive:
         """The model's forecast at ``params``, for each row of ``new``."""

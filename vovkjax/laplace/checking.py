@@ -245,6 +245,9 @@ class Check:
         return compared(self._sample.target, draws, {"source": list(sources)})
 
     def __repr__(self) -> str:
+        return report.brief(self)
+
+    def __str__(self) -> str:
         return report.text(self)
 
     def _repr_html_(self) -> str:

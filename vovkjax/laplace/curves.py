@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vovkjax.calibration.choose import prepared
+from vovkjax.display import card
 from vovkjax.engines.choose import draw
 from vovkjax.engines.progress import Progress
 from vovkjax.errors import DataError
@@ -118,11 +119,19 @@ class Curve:
         return compared(samples[-1].target, draws, axes)
 
     def __repr__(self) -> str:
+        ends = [f"{self.tv[i]:.3f} at {self.sizes[i]} rows" for i in sorted({0, len(self.tv) - 1})]
+        return f"<Curve: total variation {' and '.join(ends)}, {self._rate}>"
+
+    def __str__(self) -> str:
         return f"{self._title}\n{self.summary().to_string(float_format='{:.4f}'.format)}"
 
     def _repr_html_(self) -> str:
-        return f"<b>{self._title}</b>{self.summary().to_html(float_format='{:.4f}'.format)}"
+        return card(self._title, {}, self.summary().round(4))
+
+    @property
+    def _rate(self) -> str:
+        return "no fitted rate" if np.isnan(self.rate) else f"fitted rate n^{self.rate:.2f}"
 
     @property
     def _title(self) -> str:
-        return f"Total variation from the Gaussian, with fitted rate n^{self.rate:.2f}"
+        return f"Total variation from the Gaussian, with {self._rate}"

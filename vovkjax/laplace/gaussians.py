@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vovkjax.calibration.choose import prepared
+from vovkjax.display import card
 from vovkjax.engines import curvature
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.minimiser import Minimum, minimise
@@ -41,6 +42,8 @@ class Gaussian:
         eta: the learning rate.
     """
 
+    _title: str
+
     def __init__(self, target: Target, frame: Frame) -> None:
         self._target, self._frame = target, frame
         self.mean, self.cov = frame.mean.copy(), frame.scale @ frame.scale.T
@@ -53,8 +56,13 @@ class Gaussian:
         return pd.DataFrame({"mean": self.mean, "sd": np.diag(self.cov) ** 0.5}, self.names)
 
     def __repr__(self) -> str:
-        sites = ", ".join(self._target.structure.shapes)
-        return f"<Gaussian {type(self).__name__.lower()} of {sites}: eta {self.eta:.4g}>"
+        sites, loss = ", ".join(self._target.structure.shapes), self._target.loss_name
+        return f"<{self._title} of {sites}: {loss} loss, eta {self.eta:.4g}>"
+
+    def _repr_html_(self) -> str:
+        facts = {"Loss": self._target.loss_name, "eta": self.eta}
+        facts["Log normaliser"] = getattr(self, "log_normalizer", None)
+        return card(self._title, facts, self.summary())
 
 
 class Approximation(Gaussian):
@@ -63,6 +71,8 @@ class Approximation(Gaussian):
     Attributes:
         log_normalizer: Laplace's estimate of log ∫ exp(−eta · summed loss) d prior.
     """
+
+    _title = "Laplace approximation"
 
     def __init__(self, target: Target, frame: Frame) -> None:
         super().__init__(target, frame)
@@ -85,6 +95,8 @@ class Limit(Gaussian):
     Attributes:
         H: the Hessian of the mean loss at θ̂. For a loss with kinks, an estimate of its expectation.
     """
+
+    _title = "Gaussian limit"
 
     def __init__(self, minimum: Minimum) -> None:
         target = minimum.target

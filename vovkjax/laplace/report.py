@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import html
 import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from vovkjax.display import card
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,33 +28,60 @@ def text(check: Check) -> str:
     return "\n".join([title, *wrapped, *shown])
 
 
+def brief(check: Check) -> str:
+    found = f"because {check.reasons[0]}" if check.gaussian is None else _distance(check)
+    return f"<Check against {_GAUSSIANS[check.against]}: {check.verdict}, {found}>"
+
+
 def markup(check: Check) -> str:
-    (title, *lines), table = map(html.escape, _lines(check)), _table(check)
-    items = "".join(f"<li>{line}</li>" for line in lines)
-    shown = "" if table is None else table.to_html(float_format="{:.3g}".format)
-    # These classes stop notebooks from reading a dollar sign as mathematics.
-    return f"<div class='tex2jax_ignore mathjax_ignore'><b>{title}</b><ul>{items}</ul>{shown}</div>"
+    applies = check.gaussian is not None
+    facts = {
+        "Total variation": f"{check.tv:.3f} ± {check.tv_se:.3f}" if applies else None,
+        "Pareto k": f"{check.pareto_k:.2f}" if applies else None,
+        **_numbered("Reason", check.reasons),
+        "Coverage": _coverage(check),
+        **_numbered("Note", _notes(check)),
+    }
+    return card(_title(check), facts, _table(check))
+
+
+def _numbered(name: str, lines: list[str]) -> dict[str, str]:
+    return {f"{name} {i}" if len(lines) > 1 else name: line for i, line in enumerate(lines, 1)}
 
 
 def _lines(check: Check) -> list[str]:
-    lines = [f"Against {_GAUSSIANS[check.against]}, at eta {check.eta:.4g}: {check.verdict}"]
+    lines = [_title(check)]
     if check.gaussian is not None:
-        lines.append(
-            f"total variation {check.tv:.3f} ± {check.tv_se:.3f}, Pareto k {check.pareto_k:.2f}"
-        )
-    lines += check.reasons
+        lines.append(f"{_distance(check)}, Pareto k {check.pareto_k:.2f}")
+    return [*lines, *check.reasons, *filter(None, [_coverage(check)]), *_notes(check)]
+
+
+def _title(check: Check) -> str:
+    return f"Against {_GAUSSIANS[check.against]}, at eta {check.eta:.4g}: {check.verdict}"
+
+
+def _distance(check: Check) -> str:
+    return f"total variation {check.tv:.3f} ± {check.tv_se:.3f}"
+
+
+def _coverage(check: Check) -> str | None:
     coverage = check.coverage.dropna()
-    if len(coverage):
-        low, high = coverage.min(), coverage.max()
-        span = f"{low:.0%}" if high - low < 0.005 else f"{low:.0%} to {high:.0%}"
-        lines.append(f"{100 * check.level:g}% intervals really cover {span}")
-        if 1 - low > 2 * (1 - check.level):
-            lines[-1] += f": that of {coverage.idxmin()} covers least. See vj.calibrate"
-        elif 1 - low < (1 - check.level) / 4:
-            lines[-1] += ": they are wider than they need be. See vj.calibrate"
-    if len(check.names) > _SHOWN and check.gaussian is not None:
-        lines.append(f"below are the {_SHOWN} parameters that depart most; .summary() has all")
-    return lines + check.notes
+    if not len(coverage):
+        return None
+    low, high = coverage.min(), coverage.max()
+    span = f"{low:.0%}" if high - low < 0.005 else f"{low:.0%} to {high:.0%}"
+    line = f"{100 * check.level:g}% intervals really cover {span}"
+    if 1 - low > 2 * (1 - check.level):
+        return f"{line}: that of {coverage.idxmin()} covers least. See vj.calibrate"
+    if 1 - low < (1 - check.level) / 4:
+        return f"{line}: they are wider than they need be. See vj.calibrate"
+    return line
+
+
+def _notes(check: Check) -> list[str]:
+    cut = len(check.names) > _SHOWN and check.gaussian is not None
+    more = f"below are the {_SHOWN} parameters that depart most; .summary() has all"
+    return [more] * cut + check.notes
 
 
 def _table(check: Check) -> pd.DataFrame | None:
