@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import ndtri
 
-from vovkjax.plots.axes import axes_for, legend, panels
+from vovkjax.laplace import Check, Curve
+from vovkjax.plots.axes import LITERAL, axes_for, legend, panels, require
+from vovkjax.results.calibration import Calibration
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from vovkjax.laplace import Check, Curve
-    from vovkjax.results.calibration import Calibration
 
 _SHOWN = 9
 
@@ -29,14 +28,18 @@ def _chosen(check: Check, names: str | Sequence[str] | None) -> list[int]:
         if not found:
             raise ValueError(f"There is no parameter {name!r} among {', '.join(check.names)}.")
         chosen += found
+    if not chosen:
+        raise ValueError("names is empty. Leave it out to see the parameters that depart most.")
     return chosen
 
 
 def marginals(check: Check, names: str | Sequence[str] | None = None, *, ax: Any = None) -> Any:
     """A histogram of each parameter's draws under the Gaussian's density, and the sandwich's.
 
-    ``ax`` holds an Axes for each parameter. Returns them as an array.
+    ``names`` picks sites or entries; by default, the nine that depart most. ``ax`` holds an Axes
+    for each parameter. Returns them as an array.
     """
+    require(check, Check, "marginals", "vj.laplace.check(post)")
     q, chosen = check._q, _chosen(check, names)
     axes = panels(ax, len(chosen))
     for axis, i in zip(axes, chosen, strict=True):
@@ -52,9 +55,11 @@ def marginals(check: Check, names: str | Sequence[str] | None = None, *, ax: Any
             if scale > 0:
                 bell = np.exp(-(((grid - mean) / scale) ** 2) / 2) / (scale * np.sqrt(2 * np.pi))
                 axis.plot(grid, bell, style, label=label)
-        axis.set_xlabel(check.names[i], parse_math=False)
+        axis.set_xlabel(check.names[i], **LITERAL)
+        axis.locator_params(axis="x", nbins=4)
         axis.set_yticks([])
-    axes[0].legend(fontsize="small", frameon=False)
+    axes[0].set_ylim(0, 1.45 * axes[0].dataLim.ymax)  # room for the legend
+    axes[0].legend(fontsize="small", frameon=False, loc="upper center", ncols=2)
     return axes
 
 
@@ -62,6 +67,7 @@ def quantiles(
     check: Check, names: str | Sequence[str] | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """Each parameter's quantiles against the Gaussian's, both in the Gaussian's sds."""
+    require(check, Check, "quantiles", "vj.laplace.check(post)")
     q, chosen, ax = check._q, _chosen(check, names), axes_for(ax)
     levels = np.linspace(0.005, 0.995, 199)
     ax.axline((0, 0), slope=1, color="0.6", linestyle="--")
@@ -76,24 +82,32 @@ def quantiles(
 
 def distance(curve: Curve, *, ax: Axes | None = None) -> Axes:
     """Total variation against the number of rows, with two standard errors and the slope −½."""
-    ax, known = axes_for(ax), curve.tv > 0
+    from matplotlib.ticker import LogLocator
+
+    require(curve, Curve, "distance", "vj.laplace.curve(model, data)")
+    known = curve.tv > 0
     sizes, tv = curve.sizes[known], curve.tv[known]
     if not known.any():
         raise ValueError("No size has a distance to draw. The curve's .checks say why.")
-    label = f"measured: rate {curve.rate:.2f}"
+    ax = axes_for(ax)
+    label = "measured" if np.isnan(curve.rate) else f"measured: rate {curve.rate:.2f}"
+    label = label.replace("-", "−")
     ax.errorbar(sizes, tv, 2 * curve.tv_se[known], fmt="o-", label=label)
     height = np.exp(np.mean(np.log(tv * np.sqrt(sizes))))
     ax.plot(sizes, height / np.sqrt(sizes), "--", color="0.4", label="rate −0.5")
     ax.axhline(curve.checks[0].tolerance, color="C1", linestyle=":", label="tolerance")
     ax.set(xscale="log", yscale="log", xlabel="rows", ylabel="total variation from the Gaussian")
-    ax.tick_params(axis="x", which="minor", labelbottom=False)
+    ax.tick_params(which="minor", bottom=False, labelbottom=False, labelleft=False)
     ax.set_xticks(ticks := sizes[:: -(-len(sizes) // 6)], map(str, ticks))
-    ax.legend()
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if np.ptp(np.log10(tv)) < 2 else (1,)))
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.legend(frameon=False)
     return ax
 
 
 def eta(calibration: Calibration, *, ax: Axes | None = None) -> Axes:
     """The curve behind a calibrated eta. Of many parameters, it shows those that cover least."""
+    require(calibration, Calibration, "eta", "vj.calibrate, or a fit that chose its eta")
     ax, values = axes_for(ax), calibration.values
     shown = np.sort(np.argsort(values.mean(axis=0))[:_SHOWN])
     safe = calibration.method == "safebayes"

@@ -9,7 +9,7 @@ import numpy as np
 
 from vovkjax.errors import DataError
 from vovkjax.online.ledger import Ledger
-from vovkjax.plots.axes import axes_for, legend
+from vovkjax.plots.axes import LITERAL, axes_for, legend, require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,12 +23,13 @@ def regret(ledger: Ledger, comparator: Any = None, *, ax: Axes | None = None) ->
 
     Where none holds, the figure gives the reason.
     """
+    require(ledger, Ledger, "regret", "a learner's .run or .ledger")
     found, ax = ledger.compare(comparator), axes_for(ax)
     rounds = np.arange(1, len(ledger) + 1)
     lines, labels = ax.plot(rounds, found.regrets), [f"regret against {found.name}"]
     if found.bounds is None:
         note = textwrap.fill(f"No bound. {found.why_no_bound}", 70)
-        ax.set_title(note, loc="left", fontsize="small", parse_math=False, usetex=False)
+        ax.set_title(note, loc="left", fontsize="small", **LITERAL)
     else:
         lines += ax.plot(rounds, found.bounds, "--", color=lines[0].get_color())
         labels.append("bound")
@@ -42,6 +43,7 @@ def weights(ledger: Ledger, *, ax: Axes | None = None) -> Axes:
 
     A long ledger is averaged over runs of rounds, so that the figure stays small.
     """
+    require(ledger, Ledger, "weights", "a learner's .run or .ledger")
     if ledger.weights is None:
         raise DataError("This ledger has no weights: only Experts and Markov record them.")
     ax = axes_for(ax)
