@@ -12,10 +12,9 @@ from vovkjax import memory
 from vovkjax.calibration.choose import prepared
 from vovkjax.engines.progress import Progress
 from vovkjax.models.model import Model
-from vovkjax.options import generator
 from vovkjax.results.calibration import Calibration
 from vovkjax.results.posterior import Posterior
-from vovkjax.target.devices import Devices, shared_seed
+from vovkjax.target.devices import devices_and_generator
 from vovkjax.target.programs import one_blas_thread
 
 SAMPLERS = ("auto", "hmc", "nuts", "smc")
@@ -61,8 +60,7 @@ def fit(
         raise ValueError(f"sampler must be one of {', '.join(SAMPLERS)}; got {sampler!r}.")
     if isinstance(ess, bool) or not isinstance(ess, numbers.Real) or not 0 < float(ess) < np.inf:
         raise ValueError(f"ess must be a positive number; got {ess!r}.")
-    devices = Devices.of(mesh)
-    rng = generator(shared_seed(devices, seed))
+    devices, rng = devices_and_generator(mesh, seed)
     with one_blas_thread(), Progress(progress) as shown:
         target, calibration = prepared(model, data, loss, eta, rng, shown, devices)
         what = f"ess={ess:g} for {target.dim} parameters"

@@ -10,9 +10,9 @@ import numpy as np
 from vovkjax.engines.progress import Progress
 from vovkjax.errors import ModelError
 from vovkjax.models.model import Model
-from vovkjax.options import fraction, generator, whole
+from vovkjax.options import fraction, whole
 from vovkjax.results.calibration import Calibration
-from vovkjax.target.devices import Devices, shared_seed
+from vovkjax.target.devices import Devices, devices_and_generator
 from vovkjax.target.dividing import problem as checked_problem
 from vovkjax.target.forecast import require_separate_rows
 from vovkjax.target.interop import learning_rate
@@ -70,8 +70,7 @@ def calibrate(
     unused |= {"bootstraps": bootstraps} if method in ("sandwich", "safebayes") else {}
     for name in (name for name, value in unused.items() if value is not None):
         raise ValueError(f"{name}= has no meaning for method={method!r}.")
-    devices = Devices.of(mesh)
-    rng = generator(shared_seed(devices, seed))
+    devices, rng = devices_and_generator(mesh, seed)
     with one_blas_thread(), Progress(progress) as shown:
         problem = checked_problem(model, data, loss, 1.0, devices)
         return _calibrated(problem, method, rng, shown, **options)

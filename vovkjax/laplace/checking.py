@@ -88,7 +88,7 @@ class Check:
             self.verdict, self.reasons = "does not apply", [found]
             return
         form = found._target
-        if self._sample.dtype is np.float32 and form.structure.terms * form.dim > _HEAVY:
+        if self._sample.dtype is np.float32 and form.terms * form.dim > _HEAVY:
             form = fastest_precision(form, self._draws[:, -4:].reshape(-1, form.dim)[:32], 1e-3)
         self.tv, self.tv_se, self._log_ratios = total_variation(
             form, found._frame, self._draws, tolerance, rng

@@ -14,9 +14,11 @@ from vovkjax.engines.progress import Progress
 from vovkjax.errors import DataError
 from vovkjax.laplace.checking import Check, checked_options
 from vovkjax.models.model import Model
-from vovkjax.options import generator, whole
+from vovkjax.options import whole
 from vovkjax.results.export import compared
 from vovkjax.results.posterior import Posterior
+from vovkjax.target.devices import devices_and_generator
+from vovkjax.target.dividing import divided
 from vovkjax.target.forecast import why_losses_interact
 from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.start import starting_point
@@ -37,6 +39,7 @@ def curve(
     against: str = "limit",
     tolerance: float = 0.1,
     seed: Any = None,
+    mesh: Any = None,
     progress: bool | None = None,
 ) -> Curve:
     """Fit and check the posteriors of the first ``sizes`` rows.
@@ -44,10 +47,11 @@ def curve(
     By default the sizes halve from all the rows, six times at most. The prior, and an eta that is
     not given, come from all the rows. The other arguments are those of ``fit`` and ``check``.
     """
-    options, rng = checked_options(against, tolerance, 0.95), generator(seed)
+    options = checked_options(against, tolerance, 0.95)
+    devices, rng = devices_and_generator(mesh, seed)
     with one_blas_thread(), Progress(progress) as shown:
-        target = prepared(model, data, loss, eta, rng, shown)[0]
-        if (n := target.bound.n) is None:
+        target = prepared(model, data, loss, eta, rng, shown, devices)[0]
+        if (n := target.n) is None:
             raise DataError("The model takes no rows, so there is no n to grow.")
         if sizes is None:
             sizes = [n >> k for k in range(6) if k == 0 or n >> k >= 5 * target.dim]
@@ -60,7 +64,9 @@ def curve(
         checks = []
         for count in counts:
             part = largest.head(count) if separate else target.subset(np.arange(count))
-            post = Posterior(draw(part, "auto", 2000, rng, shown), int(rng.integers(2**63)))
+            post = Posterior(
+                draw(divided(part), "auto", 2000, rng, shown), int(rng.integers(2**63))
+            )
             checks.append(Check(post, *options))
     return Curve(counts, checks)
 

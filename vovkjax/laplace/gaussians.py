@@ -19,9 +19,9 @@ from vovkjax.engines.sandwich import too_few_units
 from vovkjax.engines.search import find_modes
 from vovkjax.errors import ModelError
 from vovkjax.models.model import Model
-from vovkjax.options import generator
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.devices import devices_and_generator
 from vovkjax.target.forecast import require_separate_rows
 from vovkjax.target.names import exact_names
 from vovkjax.target.programs import one_blas_thread
@@ -134,14 +134,15 @@ def fit(
     loss: Any = "log",
     eta: Any = None,
     seed: Any = 0,
+    mesh: Any = None,
 ) -> Approximation:
     """Laplace's approximation: the Gaussian at the posterior's mode, prior included.
 
     The arguments are those of ``vovkjax.fit``. ``seed`` drives the search for the highest mode.
     """
-    rng, quiet = generator(seed), Progress(False)
+    (devices, rng), quiet = devices_and_generator(mesh, seed), Progress(False)
     with one_blas_thread():
-        target = prepared(model, data, loss, eta, rng, quiet)[0]
+        target = prepared(model, data, loss, eta, rng, quiet, devices)[0]
         flat = "flat" in target.smoothness
         modes = [] if flat else [mode.frame for mode in find_modes(target, rng, quiet).found]
         found = approximation(target, modes)
@@ -177,6 +178,7 @@ def limit(
     loss: Any = "log",
     eta: Any = None,
     seed: Any = 0,
+    mesh: Any = None,
 ) -> Limit:
     """The Gaussian of the Bernstein–von Mises theorem, with the sandwich covariance.
 
@@ -185,9 +187,9 @@ def limit(
     Raises:
         ModelError: for a minimiser on a boundary or at infinity, a singular Hessian or a tie.
     """
-    rng = generator(seed)
+    devices, rng = devices_and_generator(mesh, seed)
     with one_blas_thread():
-        target = prepared(model, data, loss, eta, rng, Progress(False))[0]
+        target = prepared(model, data, loss, eta, rng, Progress(False), devices)[0]
         minimum = minimise(target, rng) if target.eta > 0 else None
         if minimum is None or minimum.trouble:
             why = minimum.trouble if minimum else NO_ETA

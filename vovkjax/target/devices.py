@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from vovkjax.options import generator
 from vovkjax.target import peers
 
 AXIS = "devices"
@@ -122,8 +123,9 @@ def share_out(points: Any, mesh: Mesh | None) -> Any:
     return points if mesh is None else jax.lax.with_sharding_constraint(points, divided(mesh))
 
 
-def shared_seed(devices: Devices | None, seed: Any) -> Any:
-    """Processes that were given no seed still need the same one."""
+def devices_and_generator(mesh: Any, seed: Any) -> tuple[Devices | None, np.random.Generator]:
+    """From a call's options. Processes that were given no seed still need the same one."""
+    devices = Devices.of(mesh)
     if seed is None and devices and devices.several_processes:
-        return int(peers.gather(np.random.default_rng().integers(2**63, size=1))[0][0])
-    return seed
+        seed = int(peers.joined(generator(None).integers(2**63, size=1))[0])
+    return devices, generator(seed)

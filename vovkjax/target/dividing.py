@@ -20,10 +20,11 @@ from vovkjax.target.checks import checked, somewhere
 from vovkjax.target.devices import Devices, fill
 from vovkjax.target.forecast import why_losses_interact
 from vovkjax.target.layout import Layout
+from vovkjax.target.start import starting_point
 from vovkjax.target.target import Target, build
 
 _IN_CACHE = 1024  # rows whose losses at a batch of points stay in a CPU's cache
-_WHOLE = 16  # a CPU gains nothing from fewer blocks than this
+_WHOLE = 64  # with fewer blocks than this, a CPU gains less than they take to compile
 _ROWS_A_DEVICE = 1024  # with fewer, the devices divide the points
 
 
@@ -31,43 +32,58 @@ def problem(
     model: Model | Callable[..., Any], data: Any, loss: Any, eta: float, devices: Devices | None
 ) -> Target:
     """The checked Target. With devices of several processes, ``data`` are this one's rows."""
-    several = bool(devices and devices.several_processes)
-    with peers.together(several):
+    if not (devices and devices.several_processes):
+        return divided(checked(build(as_model(model).bind(data), loss, eta, devices)))
+    with peers.together():
         model = as_model(model)
-        target = checked(build(model.bind(data), loss, eta, devices))
-        if not several:
-            return divided(target)
-        require_unfitted(target.bound, "A fit across processes")
-        if why := why_losses_interact(target, _probes(target)):
-            raise ModelError(
-                f"Processes cannot divide this model's rows, because {why}. Compute lags and "
-                "scalings in the data, or fit it in one process."
-            )
-    require_one_model(target.bound, {"the parameters": target.structure.shapes})
-    block = _block(target, _length(target))
-    # A constant of the model's own, such as a global, shows only in its numbers.
-    first = {name: peers.gather(column[:1])[0] for name, column in sorted(block.bound.rows.items())}
-    same = block.with_values({k: v.repeat(block.terms, axis=0) for k, v in first.items()})
-    values = [f"{value:.9g}" for value in np.ravel(_seen(same))]
-    peers.require_same({"a row's loss or the prior": values}, "Give all the same model and loss.")
-    counts = tuple(peers.joined(np.array([target.terms])).tolist())
-    groups = _groups(model, data, target.bound)
-    return replace(target, layout=Layout(block.structure, counts, True, groups))
+        own = checked(build(model.bind(data), loss, eta, devices))
+        require_unfitted(own.bound, "A fit across processes")
+        probes = _probes(own)
+        _require_divisible(why_losses_interact(own, probes))
+        block = _block(own, _length(own))
+    require_one_model(own.bound, {"the parameters": own.structure.shapes})
+    probes = peers.gather(probes)[0]
+    _require_same_numbers(block, probes)
+    counts = tuple(peers.joined(np.array([own.terms])).tolist())
+    layout = Layout(block.structure, counts, True, _groups(model, data, own.bound))
+    _require_divisible(_why_blocks_differ(target := replace(own, layout=layout), probes))
+    return target
 
 
-def divided(target: Target) -> Target:
+def divided(whole: Target) -> Target:
     """The problem with its rows in blocks and on its devices, where that is possible and pays."""
-    n, length, devices = target.terms, _length(target), target.devices
+    n, length, devices = whole.terms, _length(whole), whole.devices
     count = len(devices.members) if devices and not devices.several_processes else 1
     by_rows = count > 1 and n >= count * _ROWS_A_DEVICE
     if not by_rows and n < length * (_WHOLE if fill() == 1 else 2):
-        return target
-    if why := why_losses_interact(target, _probes(target)):
-        remedy = f"Its rows cannot be taken in blocks, because {why}."
-        memory.require(16 * 8 * n, f"Evaluating the model on {n:,} rows at once", remedy)
-        return target
-    block = _block(target, min(length, -(-n // count)) if by_rows else length)
-    return replace(target, layout=Layout(block.structure, (n,), by_rows, target.bound.groups))
+        return whole
+    probes = _probes(whole)
+    if not (why := why_losses_interact(whole, probes)):
+        block = _block(whole, min(length, -(-n // count)) if by_rows else length)
+        target = replace(whole, layout=Layout(block.structure, (n,), by_rows, whole.bound.groups))
+        if not (why := _why_blocks_differ(target, probes)):
+            return target
+    remedy = f"Its rows cannot be taken in blocks, because {why}."
+    memory.require(16 * 8 * n, f"Evaluating the model on {n:,} rows at once", remedy)
+    return whole
+
+
+def _why_blocks_differ(target: Target, probes: np.ndarray) -> str | None:
+    """A few subsets can miss an interaction among a few rows. The sum over all cannot."""
+    whole, losses = target.at(1), target.losses(probes[0])
+    prior = sum(target.entries(probes[0])["priors"].values())
+    gap = abs(whole.value_and_grad(probes[:1])[0][0] - prior + losses.sum())
+    if gap > 1e-11 * (np.abs(losses).sum() + abs(prior)):
+        return "some row's loss depends on its position or on other rows"
+    return None
+
+
+def _require_divisible(why: str | None) -> None:
+    if why:
+        raise ModelError(
+            f"Processes cannot divide this model's rows, because {why}. Compute lags and "
+            "scalings in the data, or fit it in one process."
+        )
 
 
 def _length(target: Target) -> int:
@@ -83,13 +99,21 @@ def _block(target: Target, length: int) -> Target:
 
 
 def _probes(target: Target) -> np.ndarray:
-    return np.stack([somewhere(target), -3 * somewhere(target)[::-1]])
+    """Two arbitrary points at which the losses are finite."""
+    z = np.stack([somewhere(target), -3 * somewhere(target)[::-1]])
+    if all(np.isfinite(target.losses(point)).all() for point in z):
+        return z
+    alone, rng = replace(target, devices=None, _on_device={}), np.random.default_rng(0)
+    return np.stack([starting_point(alone, rng) for _ in range(2)])
 
 
-def _seen(target: Target) -> list[list[float]]:
-    return [
-        [target.losses(z)[0], sum(target.entries(z)["priors"].values())] for z in _probes(target)
-    ]
+def _require_same_numbers(block: Target, probes: np.ndarray) -> None:
+    """A constant of the model's own, such as a global, shows only in what it computes."""
+    first = {name: peers.gather(column[:1])[0] for name, column in sorted(block.bound.rows.items())}
+    same = block.with_values({k: v.repeat(block.terms, axis=0) for k, v in first.items()})
+    values = [*same.entries(probes[0])["priors"].values(), same.losses(probes[0])[0]]
+    facts = {"the prior or the loss of one row": [f"{value:.9g}" for value in values]}
+    peers.require_same(facts, "Give them all the same model and loss.")
 
 
 def require_one_model(bound: Bound, facts: dict[str, Any]) -> None:

@@ -71,14 +71,13 @@ def require_same(facts: Mapping[str, Any], remedy: str) -> None:
 
 
 @contextmanager
-def together(several: bool) -> Iterator[None]:
+def together() -> Iterator[None]:
     """An error in one process is raised in all, so that none is left waiting."""
     try:
         yield
     except Exception as error:
-        if several:
-            texts(f"{type(error).__name__}: {error}")
+        texts(f"{type(error).__name__}: {error}")
         raise
-    for process, message in enumerate(texts("") if several else []):
+    for process, message in enumerate(texts("")):
         if message:
             raise DataError(f"Process {process} stopped with {message}")
