@@ -180,7 +180,7 @@ class _Descent:
 
     def _measure(self, index: np.ndarray) -> np.ndarray:
         """Take roots from the exact Hessians. Returns their least scaled eigenvalues."""
-        program = self.target.compile(_hessian)
+        program = self.target.compile(_hessian, self.target.width(128))
         hessians = np.stack(in_parallel(lambda k: program(self.x[k], self.weights[k]), index))
         hessians = np.nan_to_num(hessians, posinf=0, neginf=0)
         if ball := self._ball(index):  # A sliver of the multiplier keeps flat directions finite.
@@ -252,11 +252,11 @@ def _slopes(density: Density, x: Array, weights: Array) -> Array:
     return jnp.column_stack([losses.sum(axis=1), units, *pull_back(weights)])
 
 
-def _hessian(density: Density, x: Array, weights: Array) -> Array:
+def _hessian(density: Density, width: int, x: Array, weights: Array) -> Array:
     def gradient(x: Array) -> Array:
         return jax.vjp(lambda x: density.program(x, density.operands.arrays)[2], x)[1](weights)[0]
 
     product = jax.linearize(gradient, x)[1]
-    if len(x) <= 128:
+    if len(x) <= width:
         return jax.vmap(product)(jnp.eye(len(x)))
-    return jax.lax.map(product, jnp.eye(len(x)), batch_size=128)
+    return jax.lax.map(product, jnp.eye(len(x)), batch_size=width)

@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 from scipy.special import softmax
 
+from vovkjax import memory
 from vovkjax.display import card
 from vovkjax.errors import DataError, ModelError
 from vovkjax.estimators.point import posed
@@ -113,6 +114,8 @@ def aha(
     with one_blas_thread():
         problem = posed(model, data, loss)
         _require_rows(problem)
+        n = problem.target.terms
+        memory.require(24 * count * n, f"{count:,} subsets of {n:,} rows", "Ask for fewer subsets.")
         rows = _draw(problem.target, count, share, rng)
         x, exists, notes = fit_subsets(problem, rows, rng)
         check_quadrature(problem.own, x[exists])

@@ -17,6 +17,7 @@ from vovkjax.estimators import certify_conditions as conditions
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
 from vovkjax.scores.families import finite, view
+from vovkjax.target.devices import precision
 from vovkjax.target.forecast import Forecasts
 
 
@@ -166,7 +167,7 @@ class _Votes(Forecasts):
     """
 
     def block(self, index: np.ndarray) -> dist.Distribution:
-        with jax.enable_x64(True):
+        with precision(np.float64):
             return _vote(super().block(index))
 
 
