@@ -31,21 +31,72 @@ def ours_by_formula(problem):
     return lambda seed: vj.fit(model, frame, seed=seed, **options).draws
 
 
-def numpyro_nuts(problem):
-    """Dense NUTS in float32, its whole run compiled as one program, with a chain per core."""
+def _potential(problem):
     model = problem.peer_model or problem.model
-    info = initialize_model(jax.random.key(0), model, model_kwargs=problem.data)
+    return initialize_model(jax.random.key(0), model, model_kwargs=problem.data)
+
+
+def _nuts_chain(info, warmup, draws, dense=True):
+    start, step = hmc(info.potential_fn, algo="NUTS")
+
+    def chain(key):
+        state = start(info.param_info.z, warmup, dense_mass=dense, rng_key=key)
+        advance = lambda state, _: (state := step(state), state.z)  # noqa: E731
+        z = jax.lax.scan(advance, state, length=warmup + draws)[1]
+        return jax.vmap(info.postprocess_fn)(jax.tree.map(lambda x: x[warmup:], z))
+
+    return chain
+
+
+def _ahead(whole):
+    """A function of a key, compiled now, as a function of a seed."""
+    with jax.default_matmul_precision("highest"):
+        program = jax.jit(whole).lower(jax.random.key(0)).compile()
+    return lambda seed: jax.device_get(program(jax.random.key(seed)))
+
+
+def numpyro_vectorised(problem, chains):
+    """Dense NUTS with its chains in lockstep."""
+    info = _potential(problem)
+
+    def prepare(warmup, draws):
+        chain = jax.vmap(_nuts_chain(info, warmup, draws))
+        return _ahead(lambda key: chain(jax.random.split(key, chains)))
+
+    return prepare
+
+
+def blackjax_chees(problem, chains):
+    """BlackJAX's ChEES adaptation, and the jittered HMC that it tunes."""
+    import blackjax
+    import optax
+
+    info = _potential(problem)
+
+    def log_density(z):
+        return -info.potential_fn(z)
+
+    def whole(warmup, draws, key):
+        keys = jax.random.split(key, 3)
+        starts = jax.tree.map(
+            lambda z: 0.01 * jax.random.normal(keys[0], (chains, *z.shape)), info.param_info.z
+        )
+        adaptation = blackjax.chees_adaptation(log_density, chains)
+        (states, tuned), _ = adaptation.run(keys[1], starts, 1e-3, optax.adam(0.05), warmup)
+        step = jax.vmap(blackjax.dhmc(log_density, **tuned).step)
+        advance = lambda states, keys: (states := step(keys, states)[0], states.position)  # noqa: E731
+        z = jax.lax.scan(advance, states, jax.random.split(keys[2], (draws, chains)))[1]
+        return jax.vmap(jax.vmap(info.postprocess_fn), 1)(z)
+
+    return lambda warmup, draws: _ahead(lambda key: whole(warmup, draws, key))
+
+
+def numpyro_nuts(problem, dense=True):
+    """NUTS in float32, its whole run compiled as one program, with a chain per core."""
+    info = _potential(problem)
 
     def compiled(warmup, draws):
-        start, step = hmc(info.potential_fn, algo="NUTS")
-
-        def chain(key):
-            state = start(info.param_info.z, warmup, dense_mass=True, rng_key=key)
-            advance = lambda state, _: (state := step(state), state.z)  # noqa: E731
-            z = jax.lax.scan(advance, state, length=warmup + draws)[1]
-            return jax.vmap(info.postprocess_fn)(jax.tree.map(lambda x: x[warmup:], z))
-
-        return jax.jit(chain).lower(jax.random.key(0)).compile()
+        return jax.jit(_nuts_chain(info, warmup, draws, dense)).lower(jax.random.key(0)).compile()
 
     def prepare(warmup, draws):
         program = compiled(warmup, draws)
