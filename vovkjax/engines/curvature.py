@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def row_products(target: Target, frame: Frame) -> np.ndarray:
 def unit_products(target: Target, frame: Frame) -> np.ndarray:
     """Σ g gᵀ over the independent units. Each lies whole in one process."""
     if (groups := target.bound.groups) is None:
-        return target.total(sum(g.T @ g for _, g in row_gradients(target, frame)))
+        return target.total(reduce(np.add, (g.T @ g for _, g in row_gradients(target, frame))))
     sums = np.zeros((groups.max() + 1, target.dim))
     for rows, gradients in row_gradients(target, frame):
         np.add.at(sums, groups[rows], gradients)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from vovkjax.target import peers
-from vovkjax.target.devices import divided
+from vovkjax.target.devices import divided, put
 from vovkjax.target.structure import Structure
 
 
@@ -75,3 +75,21 @@ class Layout:
             return jax.make_array_from_single_device_arrays(shape, divided(mesh), parts)
 
         return jax.tree.map(placed, columns)
+
+
+def place_arrays(
+    arrays: Mapping[str, np.ndarray], rows: Collection[str], layout: Layout | None, mesh: Mesh
+) -> dict[str, jax.Array]:
+    """The ``rows`` divided among the devices if the layout says so, and the rest on each."""
+    if not (layout and layout.by_rows):
+        return put(dict(arrays), mesh)
+    rest = put({name: array for name, array in arrays.items() if name not in rows}, mesh)
+    return rest | layout.divide({name: arrays[name] for name in rows}, mesh)
+
+
+def place_offsets(offsets: np.ndarray | None, layout: Layout | None, mesh: Mesh | None) -> Any:
+    """The offsets of all the rows, placed beside those rows, and the extents."""
+    if not (layout and layout.by_rows and mesh):
+        return put((offsets, layout.extents(None) if layout else None), mesh)
+    extents = jax.make_array_from_process_local_data(divided(mesh), layout.extents(mesh))
+    return None if offsets is None else layout.divide(offsets[layout.own], mesh), extents

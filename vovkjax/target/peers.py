@@ -51,7 +51,7 @@ def checksum(tree: Any) -> int:
 
 def require_in_step(arguments: Any) -> None:
     """Processes that steered apart would sum losses at different points, and say nothing."""
-    if len(np.unique(_stacked(np.uint32(checksum(arguments))))) > 1:
+    if len(np.unique(_stacked(np.array(checksum(arguments), np.uint32)))) > 1:
         raise RuntimeError(
             "The processes are no longer computing the same thing. Each must make the same calls "
             "with the same seed and options, on the same kind of machine and the same versions."

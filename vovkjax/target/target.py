@@ -21,9 +21,9 @@ from vovkjax.models.bound import Bound
 from vovkjax.models.run import Run
 from vovkjax.target import peers, views
 from vovkjax.target.density import Density, Operands
-from vovkjax.target.devices import Devices, divided, fill, precision, put
+from vovkjax.target.devices import Devices, fill, precision, put
 from vovkjax.target.execution import WEIGHT, as_integers, execute, structure_of, traced_arrays
-from vovkjax.target.layout import Layout
+from vovkjax.target.layout import Layout, place_arrays, place_offsets
 from vovkjax.target.losses import by_row, scores_by_site
 from vovkjax.target.programs import Program, in_blocks
 from vovkjax.target.structure import Structure
@@ -232,7 +232,8 @@ class Target:
 
     def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""
-        program, operands, *form = self._density
+        program, operands, length, mesh, by_rows = self._density
+        form = length, mesh, by_rows
         compiled = program.compiled(
             (fn, static, *form),
             lambda: lambda operands, *a: fn(Density(program, operands, *form), *static, *a),
@@ -242,24 +243,17 @@ class Target:
 
     @cached_property
     def _density(self) -> Density:
-        layout, mesh, offsets, extents = self.layout, self.mesh, self.offsets, None
+        layout, mesh = self.layout, self.mesh
         by_rows = bool(layout and layout.by_rows)
         with precision(self.dtype):
-            if layout and mesh and by_rows:
-                offsets = None if offsets is None else layout.divide(offsets[layout.own], mesh)
-                extents = jax.make_array_from_process_local_data(
-                    divided(mesh), layout.extents(mesh)
-                )
-            else:
-                offsets, extents = put((offsets, layout and layout.extents(None)), mesh)
-            if mesh and (key := (self.dtype, by_rows)) not in self._on_device:
-                own = self.bound.rows if by_rows else {}
-                rest = put({k: v for k, v in self.host_arrays.items() if k not in own}, mesh)
-                self._on_device[key] = rest | (layout.divide(dict(own), mesh) if layout else {})
-            arrays = self._on_device[key] if mesh else self.arrays
+            if mesh and (self.dtype, by_rows) not in self._on_device:
+                placed = place_arrays(self.host_arrays, self.bound.rows, layout, mesh)
+                self._on_device[self.dtype, by_rows] = placed
+            arrays = self._on_device[self.dtype, by_rows] if mesh else self.arrays
             rows = {name: array for name, array in arrays.items() if name in self.bound.rows}
             constants = {name: array for name, array in arrays.items() if name not in rows}
-            operands = Operands(rows, constants, put(self.dtype(self.eta), mesh), offsets, extents)
+            eta = put(self.dtype(self.eta), mesh)
+            operands = Operands(rows, constants, eta, *place_offsets(self.offsets, layout, mesh))
         program = (self.block() if layout else self).program(views.density)
         return Density(program, operands, layout.length if layout else None, mesh, by_rows)
 
