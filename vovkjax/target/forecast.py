@@ -26,6 +26,8 @@ def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
     The test is numerical: at the points ``z``, shuffled subsets of the rows must keep their
     losses, and the prior must not change.
     """
+    if target.layout:  # Only rows that have passed this test are divided.
+        return None
     n = target.bound.n
     if n is None:
         return "it takes no rows"
@@ -48,7 +50,7 @@ def why_losses_interact(target: Target, z: np.ndarray) -> str | None:
         return why
     if target.structure.prior_columns:
         return "its prior depends on the rows"
-    if not all(score.built_in for score in target.scores.values()):
+    if not target.layout and not all(score.built_in for score in target.scores.values()):
         return _on_subsets(target, target, z)
     return None
 
