@@ -13,6 +13,7 @@ from vovkjax.estimators.aha import aha
 from vovkjax.estimators.certify import certify
 from vovkjax.estimators.point import erm, generalized_map
 from vovkjax.fit import fit
+from vovkjax.loading import load
 from vovkjax.models.glm import glm
 from vovkjax.models.model import Model
 from vovkjax.models.sites import incur
@@ -52,6 +53,7 @@ __all__ = [
     "glm",
     "incur",
     "laplace",
+    "load",
     "plots",
     "potential",
     "priors",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -43,3 +43,11 @@ def text(value: object) -> str:
     if isinstance(value, float | np.floating):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     return str(value)
+
+
+def weights_table(weights: Any, names: Sequence[Any] | None) -> pd.DataFrame | None:
+    """A row for each weight, or None if there are none yet."""
+    import pandas as pd
+
+    index = None if names is None else list(map(str, names))
+    return pd.DataFrame({"weight": np.asarray(weights)}, index) if len(weights) else None

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vovkjax.errors import ModelError
+from vovkjax.models.origin import Origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class Bound:
         fitted: ``fitted()`` lists in words what in the model was fitted to the rows, each with
             its remedy. It is a call because testing a formula takes time that most jobs can save.
             A column's set of categories is not listed: it is taken to be known in advance.
+        origin: the way back to the user's model and columns, for saving.
     """
 
     fn: Callable[..., Any]
@@ -45,6 +47,7 @@ class Bound:
     classes: Mapping[str, np.ndarray] = field(default_factory=dict)
     columns: Mapping[str, str] = field(default_factory=dict)
     fitted: Callable[[], list[str]] = list
+    origin: Origin | None = None
 
     @property
     def n(self) -> int | None:

@@ -18,6 +18,7 @@ import numpy as np
 from vovkjax.errors import DataError, ModelError
 from vovkjax.models import columns
 from vovkjax.models.formula import Term
+from vovkjax.models.origin import Coded, kept
 
 Columns = Mapping[str, Any]
 Reader = Callable[[Any], Any]
@@ -170,6 +171,7 @@ class Design:
         slices: each term's columns in the matrix.
         inputs: the columns of the data that each term reads.
         lookups: for a term that is one categorical column, its levels and their rows of codes.
+        kept: the training columns that cannot be read back from the matrix.
     """
 
     names: list[str]
@@ -177,6 +179,16 @@ class Design:
     inputs: Mapping[Term, Sequence[str]]
     lookups: Mapping[Term, tuple[np.ndarray, np.ndarray]]
     computed: _Computed | None
+    kept: Mapping[str, np.ndarray | Coded]
+
+    def data(self, matrix: np.ndarray) -> dict[str, np.ndarray]:
+        """The other training columns, as views of the training ``matrix``."""
+        found = {}
+        for term, where in self.slices.items():
+            if (name := term.bare_column) and name not in self.kept:
+                block = matrix.reshape(len(matrix), -1)[:, where]
+                found[name] = block[:, 0] if block.shape[1] == 1 else block
+        return found
 
     def fitted_terms(self) -> list[str]:
         """The terms whose value in one row depends on the other training rows."""
@@ -257,7 +269,7 @@ def fit_design(
             width = blocks[term].shape[1]
             names[term] = [name] if width == 1 else [f"{name}[{j}]" for j in range(width)]
 
-    lookups, computed = {}, None
+    lookups, computed, held = {}, None, {}
     if rest := [term for term in inputs if term not in names]:
         readers = {
             name: categorical[name] or partial(_read_number, name, _dtype(name, data[name]))
@@ -280,6 +292,10 @@ def fit_design(
             blocks[term], names[term] = matrix[:, where], [spec.column_names[j] for j in where]
             if len(inputs[term]) == 1 and (found := _lookup(term, spec, frame, blocks[term])):
                 lookups[term] = found
+        bare = {term.bare_column for term in inputs}
+        for name in frame:
+            if categorical[name] or name not in bare or frame[name].dtype == bool:
+                held[name] = kept(frame[name], data[name], labels=bool(categorical[name]))
         if rest := [term for term in rest if term not in lookups]:
             rows = np.unique(np.linspace(0, n - 1, min(4, (n + 1) // 2)).astype(int))
             sample = frame.iloc[rows].reset_index(drop=True)
@@ -290,7 +306,7 @@ def fit_design(
     for term in inputs:
         slices[term] = slice(len(labels), len(labels) + len(names[term]))
         labels += names[term]
-    design = Design(labels, slices, inputs, lookups, computed)
+    design = Design(labels, slices, inputs, lookups, computed, held)
     return design, design.assemble(blocks, n)
 
 

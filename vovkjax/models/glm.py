@@ -23,6 +23,7 @@ from vovkjax.models.design import Design, fit_design
 from vovkjax.models.families import FAMILIES, Family
 from vovkjax.models.formula import Term, parse, parse_expression
 from vovkjax.models.model import Model
+from vovkjax.models.origin import Coded, Origin
 
 __all__ = ["glm"]
 
@@ -199,6 +200,16 @@ class _Encoder:
     def outcome(self, site: str, y: Any) -> np.ndarray:
         return self.family.encode(self.names["y"], y, self.classes)
 
+    def data(self, rows: Mapping[str, np.ndarray], order: Sequence[str]) -> dict[str, Any]:
+        """The training columns, from the training rows. A ``.`` depends on their ``order``."""
+        found: dict[str, Any] = {}
+        for part, design in self.designs.items():
+            found = design.data(rows[part]) | found | dict(design.kept)
+        if "y" not in self.designs and self.names["y"] not in found:
+            y, classes = rows["y"], self.classes
+            found[self.names["y"]] = y if classes is None else Coded.of(y, classes, False)
+        return {name: found[name] for name in order}
+
 
 class GLM(Model):
     """What ``glm`` returns. Its function takes the design matrix ``X``, ``y`` and ``offset``."""
@@ -221,6 +232,11 @@ class GLM(Model):
 
     def __repr__(self) -> str:
         return f"glm({self.formula!r}, {self.family!r})"
+
+    @property
+    def _description(self) -> dict[str, Any]:
+        options = {"family": self.family, "offset": self.offset, "groups": self.groups}
+        return {"formula": self.formula, **options}
 
     def _terms(self, table: Table) -> dict[str, dict[Term, list[str]]]:
         """For "X", "y" and "offset": their terms, each with the columns that it reads."""
@@ -275,6 +291,7 @@ class GLM(Model):
         if defaults:
             scaled = default_prior(family, design, rows["X"], rows["y"], rows.get("offset"))
             constants = {name: scaled[name] for name in defaults}
+        order = [name for name in table.names if name in used]
         return Bound(
             fn=self.fn,
             rows=rows,
@@ -287,4 +304,5 @@ class GLM(Model):
             classes={} if classes is None else {"y": classes},
             columns=names,
             fitted=partial(_fitted, defaults, designs),
+            origin=Origin(self._description, lambda _: encoder.data(rows, order), dict(rows)),
         )

@@ -25,6 +25,7 @@ from vovkjax.models.columns import (
     numbers,
     refuse_nonfinite,
 )
+from vovkjax.models.origin import Coded, Origin
 
 __all__ = ["Model", "as_model", "refuse_nonfinite"]
 
@@ -104,7 +105,15 @@ class Model:
             factors=self.factors,
             groups=self._units(table, rows),
             classes=levels,
+            origin=Origin(self._description, encoder.data),
         )
+
+    @property
+    def _description(self) -> dict[str, Any]:
+        """What a file records of the model."""
+        inner = _without_handlers(self.fn)
+        name = getattr(getattr(inner, "func", inner), "__name__", type(inner).__name__)
+        return {"function": name, "factors": self.factors, "groups": self.groups}
 
     def _units(self, table: Table, rows: Mapping[str, Any]) -> np.ndarray | None:
         """Each row's group as a code from 0, with no code left unused."""
@@ -206,6 +215,12 @@ class _Encoder:
                     )
         rows = {name: self._column(name, table[name]) for name in self.layout if name in needed}
         return rows, table.height(rows)
+
+    def data(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The data that would be read as these rows."""
+        found: dict[str, Any] = {k: as_if_exact(rows[k], v[0]) for k, v in self.layout.items()}
+        coded = {k: Coded.of(found[k], levels, False) for k, levels in self.levels.items()}
+        return {**found, **coded, **self.static}
 
     def _column(self, name: str, column: Any) -> np.ndarray:
         dtype, shape = self.layout[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vovkjax import options, scores
+from vovkjax.display import card
 from vovkjax.errors import DataError, ModelError
 from vovkjax.models import columns
 from vovkjax.models.model import Model, as_model
@@ -163,6 +165,12 @@ class Aggregator:
             raise DataError("The learner has played no round. Call .update(rows) first.")
         return Predictor(self._course.trial(self._course.cloud), self._course.reservoir.z)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file from which ``vovkjax.load`` goes on exactly. An old one is replaced whole."""
+        from vovkjax.online.storage.aggregator import save
+
+        save(path, self)
+
     def __repr__(self) -> str:
         rate = f", eta {self.eta:g}" if self.eta else ""
         played = len(self._course.rounds) if self._course else 0
@@ -170,6 +178,13 @@ class Aggregator:
             f"<Aggregator: {self._loss_name} loss{rate}, {self._particles} particles, "
             f"{played} rounds>"
         )
+
+    def _repr_html_(self) -> str:
+        facts = {"loss": self._loss_name, "eta": self.eta, "particles": self._particles}
+        if self._course:
+            facts["their ESS"] = round(self._course.cloud.ess)
+            facts["log normaliser"] = self.log_normalizer
+        return card("Aggregator", facts | dict(self.ledger._facts()))
 
     def _opened(self, source: Any) -> Course:
         """The course that follows a posterior, or that starts at the first row of some data."""

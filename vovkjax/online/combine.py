@@ -7,14 +7,15 @@ loses at most −(log vₖ)/η more than model k is bounded to: one bit, for two
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from vovkjax.display import card, weights_table
 from vovkjax.errors import DataError, ModelError
 from vovkjax.online.aggregator import Aggregator
-from vovkjax.online.combined import CombinedLearners
+from vovkjax.online.combined import NOT_SAVED, CombinedLearners
 from vovkjax.online.experts import Experts
 from vovkjax.online.markov import Markov
 from vovkjax.online.settings import vector
@@ -92,8 +93,19 @@ class CombinedPosteriors:
         """The mixture of the parts' forecasts. Each reads the columns of ``new`` that it needs."""
         return pooled([part.predict(new, site) for part in self.parts], self.weights)
 
+    def save(self, path: Any) -> NoReturn:
+        """Refuse, and say how to save the parts, each of which needs its own model to load."""
+        raise TypeError(NOT_SAVED)
+
     def __repr__(self) -> str:
         return f"<{len(self.parts)} posteriors combined, weights {self.weights.round(4)}>"
+
+    def _repr_html_(self) -> str:
+        table = weights_table(self.weights, self.names)
+        assert table is not None
+        table["log normaliser"] = [part.log_normalizer for part in self.parts]
+        facts = {"eta": self.eta, "log normaliser": self.log_normalizer}
+        return card(f"{len(self.parts)} posteriors combined", facts, table)
 
 
 def _require_comparable(parts: Sequence[Posterior]) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from scipy.special import log_softmax, logsumexp, softmax
 
 from vovkjax import scores
+from vovkjax.display import card, weights_table
 from vovkjax.errors import DataError, ModelError
 from vovkjax.online import members
 from vovkjax.online.aggregator import Aggregator
@@ -22,6 +23,11 @@ from vovkjax.online.members import Learner, Terms
 from vovkjax.results.mixture import given
 from vovkjax.results.pooling import pooled
 from vovkjax.results.predictive import Predictive
+
+NOT_SAVED = (
+    "A combination holds nothing but its parts and its prior. Save each of its .parts to a file "
+    "of its own, load them, and call vj.combine again: the weights will be the same."
+)
 
 
 class CombinedLearners:
@@ -136,8 +142,22 @@ class CombinedLearners:
         classes = next((one.classes for one in ledgers if one.classes is not None), None)
         return Ledger(columns, referee, title=title, names=tuple(names), classes=classes)
 
+    def save(self, path: Any) -> NoReturn:
+        """Refuse, and say how to save the parts, each of which needs its own model to load."""
+        raise TypeError(NOT_SAVED)
+
     def __repr__(self) -> str:
         return f"<{len(self.parts)} learners combined: {', '.join(map(repr, self.parts))}>"
+
+    def _repr_html_(self) -> str:
+        title = f"{len(self.parts)} learners combined"
+        try:
+            table = weights_table(self.weights, self.names)
+        except (DataError, ModelError) as error:  # The parts may be updated one by one.
+            return card(title, {"no weights": error})
+        assert table is not None
+        table["part"] = [repr(part)[1:-1] for part in self.parts]
+        return card(title, {"eta": self.eta, "rounds": len(self.parts[0].ledger)}, table)
 
     def _terms(self) -> Terms:
         found = [members.terms(part) for part in self.parts]

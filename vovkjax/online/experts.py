@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from vovkjax.display import card, weights_table
 from vovkjax.errors import DataError
 from vovkjax.online import checks
 from vovkjax.online.advance import block_length, select
@@ -159,9 +161,20 @@ class Experts:
         self.update(advice, y)
         return self.ledger
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file from which ``vovkjax.load`` goes on exactly. An old one is replaced whole."""
+        from vovkjax.online.storage.experts import save
+
+        save(path, self)
+
     def __repr__(self) -> str:
         rounds = len(self._journal)
         return f"<Experts: {self.rule} under {self._options.score.name} loss, {rounds} rounds>"
+
+    def _repr_html_(self) -> str:
+        facts = {"rule": self.rule, "loss": self._options.score.name, "eta": self.eta}
+        played = {"rounds": len(self._journal), "total loss": self.ledger.total}
+        return card("Experts", facts | played, weights_table(self.weights, self.names))
 
     def _read(self, advice: Any, cells: np.ndarray | None) -> tuple[Advice, Setup, Any]:
         setup = self._setup

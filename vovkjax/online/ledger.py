@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+
+from vovkjax.display import card
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,11 +135,7 @@ class Ledger:
         return f"<Ledger of {self._title}: {facts}>"
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f"<tr><th>{name}</th><td style='text-align: left'>{html.escape(value)}</td></tr>"
-            for name, value in self._facts()
-        )
-        return f"<table><caption>Ledger of {html.escape(self._title)}</caption>{rows}</table>"
+        return card(f"Ledger of {self._title}", dict(self._facts()))
 
     def _facts(self) -> list[tuple[str, str]]:
         """What can be shown without finding a comparator, which may be costly."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vovkjax import options
+from vovkjax.display import card, weights_table
 from vovkjax.errors import DataError
 from vovkjax.online import checks
 from vovkjax.online.advance import advance, block_length, join, select
@@ -96,9 +98,20 @@ class Markov:
         self.update(symbols)
         return self.ledger
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file from which ``vovkjax.load`` goes on exactly. An old one is replaced whole."""
+        from vovkjax.online.storage.markov import save
+
+        save(path, self)
+
     def __repr__(self) -> str:
         size, rounds = len(self.alphabet), len(self._journal)
         return f"<Markov: {size} symbols, orders 0 to {self.max_order}, {rounds} rounds>"
+
+    def _repr_html_(self) -> str:
+        shown = ", ".join(map(repr, self.alphabet[:12])) + ", …" * (len(self.alphabet) > 12)
+        facts = {"alphabet": shown, "rounds": len(self._journal), "total loss": self.ledger.total}
+        return card("Markov", facts, weights_table(self.weights, self.ledger.names))
 
     def _codes(self, symbols: Any) -> np.ndarray:
         word = isinstance(symbols, str) and len(str(self.alphabet[0])) > 1

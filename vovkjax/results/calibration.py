@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import html
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from vovkjax.display import card
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,5 +47,7 @@ class Calibration:
         return f"<Calibration: eta {self.eta:.4g} by {self.method}{notes}>"
 
     def _repr_html_(self) -> str:
-        table = self.curve.to_html(float_format="{:.3f}".format, max_rows=12, max_cols=12)
-        return f"<p>{html.escape(repr(self)[1:-1])}</p>{table}"
+        level = None if self.method == "safebayes" else self.level
+        facts = {"eta": self.eta, "method": self.method, "level": level}
+        notes = {"notes": "; ".join(self.notes) or None}
+        return card("Calibration", facts | notes, self.curve.iloc[:, :12])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,11 @@ Axes = Mapping[str, Sequence[Any]]
 
 def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:
     """A DataTree for ArviZ 1, or an InferenceData for earlier versions."""
+    return _container(datasets(sample, log_likelihood=log_likelihood, loss=loss))
+
+
+def datasets(sample: Sample, *, log_likelihood: bool = False, loss: bool = False) -> dict[str, Any]:
+    """ArviZ's groups, by name. Those of the sample keep the order of its sites."""
     target = sample.target
     drawn = _drawn(sample.z)
 
@@ -40,7 +45,16 @@ def to_arviz(sample: Sample, *, log_likelihood: bool, loss: bool) -> Any:
     for name, view in {"log_likelihood": _log_likelihood, "loss": _losses}.items():
         if {"log_likelihood": log_likelihood, "loss": loss}[name]:
             groups[name] = group(_pointwise(sample, view), drawn, by_row=True)
-    return _container(groups)
+    return groups
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """``name``, changed as little as it must be for a DataTree and netCDF to accept it."""
+    name = "".join(c if c.isprintable() else "_" for c in name[:200].replace("/", "."))
+    name = name if name[:1].isalnum() or name[:1] == "_" else f"_{name}"
+    while name in taken or name.endswith(" "):
+        name += "_"
+    return name
 
 
 def compared(target: Target, draws: Mapping[str, np.ndarray], axes: Axes) -> Any:
@@ -60,16 +74,36 @@ def _group(
 
     # A site may have the name of an added dimension, as when "size" is a dispersion.
     trailing = {f"{name}_" if name in values else name: trailing[name] for name in trailing}
-    variables = {}
+    names: dict[str, str] = {}
+    for site in values:
+        names[site] = free_name(site, {"chain", "draw", *names.values(), *values.keys() - {site}})
+    variables, dims = {}, {**leading, **trailing}
+    reserved = {"chain", "draw", *dims, *names.values()}
     for site, value in values.items():
         shape = value.shape[len(leading) : value.ndim - len(trailing)]
         axes = labelled_axes(target, site, shape)
         if by_row and shape[:1] == (target.bound.n,) and f"{site}_dim_0" in axes:
             axes = {"row": range(shape[0]), **dict(list(axes.items())[1:])}
         axes = {f"{site}_{name}" if name in trailing else name: axes[name] for name in axes}
-        coords = {k: np.asarray(labels) for k, labels in {**leading, **axes, **trailing}.items()}
-        variables[site] = xarray.DataArray(np.array(value), coords, list(coords))
+        own: dict[str, Sequence[Any]] = {}
+        for name, labels in axes.items():
+            others = {k for k in dims if k.startswith(name) and not _same(dims[k], labels)}
+            own[free_name(name, {*reserved, *others, *own})] = labels
+        dims |= own
+        coords = {k: _labels(labels) for k, labels in {**leading, **own, **trailing}.items()}
+        variables[names[site]] = xarray.DataArray(np.array(value), coords, list(coords))
     return xarray.Dataset(variables, attrs={"inference_library": "vovkjax", "eta": target.eta})
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return a == b or list(a) == list(b)
+
+
+def _labels(labels: Sequence[Any]) -> np.ndarray:
+    if isinstance(labels, range):
+        return np.arange(len(labels))
+    nested = any(isinstance(label, tuple) for label in labels)
+    return np.fromiter(labels, object) if nested else np.asarray(labels)
 
 
 def _container(groups: Mapping[str, Any]) -> Any:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vovkjax.display import MOST_ROWS, card
 from vovkjax.engines.diagnostics import scalars
 from vovkjax.engines.normalizer import log_normalizer
 from vovkjax.engines.sample import Sample
@@ -16,6 +18,8 @@ from vovkjax.results.calibration import Calibration
 from vovkjax.results.export import to_arviz
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.results.storage import shapes
+from vovkjax.target import views
 from vovkjax.target.forecast import why_losses_interact
 from vovkjax.target.names import scalar_names
 from vovkjax.target.programs import one_blas_thread
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from vovkjax.engines.minimiser import Minimum
+    from vovkjax.results.storage.posterior import Saved
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Posterior:
 
     def __init__(self, sample: Sample, seed: int, calibration: Calibration | None = None) -> None:
         self._sample, self._seed = sample, seed
+        sample.target.program(views.entries)  # Frozen now, it outlasts a change of the model.
         self._predictor = Predictor(sample.target, sample.z.reshape(-1, sample.target.dim))
         self.draws = dict(sample.draws)
         self.eta, self.calibration = sample.target.eta, calibration
@@ -79,6 +85,13 @@ class Posterior:
             notes=sample.notes,
         )
 
+    @classmethod
+    def _restored(cls, saved: Saved) -> Posterior:
+        post = cls(saved.sample, saved.seed, saved.calibration)
+        computed = {"_normalizer": saved.normalizer, "_sandwich_sd": saved.sandwich_sd}
+        vars(post).update({name: value for name, value in computed.items() if value is not None})
+        return post
+
     def __repr__(self) -> str:
         found = self.diagnostics
         how = f" by {self.calibration.method}" if self.calibration else ""
@@ -89,10 +102,29 @@ class Posterior:
             f"ESS {min(found.ess_bulk, found.ess_tail):.0f}>"
         )
 
+    def _repr_html_(self) -> str:
+        found, count = self.diagnostics, len(self._sample.convergence.r_hat)
+        how = f" by {self.calibration.method}" if self.calibration else ""
+        facts = {
+            "loss": self._sample.target.loss_name,
+            "eta": f"{self.eta:.4g}{how}",
+            "rows": self._sample.target.bound.n,
+            "draws": f"{found.chains} × {found.draws_per_chain} by {found.sampler}",
+            "worst R-hat": f"{found.r_hat:.3f}",
+            "least ESS": round(min(found.ess_bulk, found.ess_tail)),
+            "divergences": found.divergences or None,
+            "notes": "; ".join(found.notes) or None,
+            "shown": f"{MOST_ROWS} of {count:,}; see .summary()" if count > MOST_ROWS else None,
+        }
+        return card("Posterior", facts, self._table(slice(MOST_ROWS)))
+
     @cached_property
     def _normalizer(self) -> tuple[float, float]:
         with one_blas_thread():
-            return log_normalizer(self._sample, np.random.default_rng(self._seed))
+            sample = self._sample
+            if sample.shape is None:  # It came from a file.
+                sample = replace(sample, shape=shapes.shape(sample))
+            return log_normalizer(sample, np.random.default_rng(self._seed))
 
     @property
     def log_normalizer(self) -> float:
@@ -143,18 +175,23 @@ class Posterior:
         ``sandwich_sd`` is how far the estimate would move between data sets, which an honest ``sd``
         matches. It is NaN where there is no sandwich, and ``laplace.check`` says why.
         """
+        table = self._table(slice(None))
+        table.insert(2, "sandwich_sd", self._sandwich_sd)
+        return table
+
+    def _table(self, which: slice) -> pd.DataFrame:
+        """What the draws alone say of some of the parameters."""
         import pandas as pd
 
         sample = self._sample
         names = scalar_names(sample.target, {k: v.shape[2:] for k, v in sample.draws.items()})
-        x = scalars(sample.draws).reshape(-1, len(names)).astype(float)
+        x = scalars(sample.draws).reshape(-1, len(names))[:, which].astype(float)
         low, median, high = np.quantile(x, [0.025, 0.5, 0.975], axis=0)
         columns = {"mean": x.mean(axis=0), "sd": x.std(axis=0, ddof=1)}
-        columns |= {"sandwich_sd": self._sandwich_sd}
         columns |= {"2.5%": low, "50%": median, "97.5%": high}
-        found = sample.convergence
-        columns |= {"ess_bulk": found.ess_bulk.round(), "ess_tail": found.ess_tail.round()}
-        return pd.DataFrame(columns | {"r_hat": found.r_hat}, index=names)
+        r_hat, bulk, tail = (values[which] for values in sample.convergence)
+        columns |= {"ess_bulk": bulk.round(), "ess_tail": tail.round(), "r_hat": r_hat}
+        return pd.DataFrame(columns, index=names[which])
 
     def predict(self, new: Any, site: str | None = None) -> Predictive:
         """The mixture over the draws of the model's forecast, for each row of ``new``.
@@ -173,3 +210,13 @@ class Posterior:
             loss: add the group ``loss``, each row's loss under each draw, without eta.
         """
         return to_arviz(self._sample, log_likelihood=log_likelihood, loss=loss)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file, training rows included, for ``vovkjax.load`` or ``az.from_netcdf``.
+
+        An existing file is replaced wholly or not at all.
+        """
+        from vovkjax.results.storage.posterior import Saved, save
+
+        computed = vars(self).get("_normalizer"), vars(self).get("_sandwich_sd")
+        save(path, Saved(self._sample, self._seed, self.calibration, *computed))

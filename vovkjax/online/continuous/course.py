@@ -35,6 +35,7 @@ class Course:
     """The state is ``cloud``, ``reservoir``, the journals ``rows`` and ``rounds``, and ``rng``.
 
     ``start`` is a sample and its log normaliser. Its rows come first, and are not rounds.
+    Or it is a saved cloud, and the caller restores the rest of the state.
     ``credits`` lists the rounds whose mix loss proved far too high, as the first one's is under a
     vague prior, each with the amount.
     """
@@ -46,7 +47,7 @@ class Course:
         particles: int,
         keep: int,
         rng: np.random.Generator,
-        start: tuple[Sample, float] | None = None,
+        start: tuple[Sample, float] | Cloud | None = None,
     ) -> None:
         self.intake, self.plan, self.rng = intake, plans.plan(intake.one, eta), rng
         one = intake.one.at(self.plan.eta)
@@ -72,6 +73,8 @@ class Course:
         self.reservoir = Reservoir.empty(keep, one.dim, self.seed)
         if start is None:
             self.cloud = self.tracker.from_prior(one.decentred)
+        elif isinstance(start, Cloud):
+            self.cloud = start
         else:
             earlier = intake.typed(start[0].target.bound.rows)
             self.rows.extend(count(earlier), **earlier)

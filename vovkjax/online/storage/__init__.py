@@ -1,0 +1,1 @@
+"""The online learners in files."""
