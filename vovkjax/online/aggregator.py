@@ -166,7 +166,7 @@ class Aggregator:
         return Predictor(self._course.trial(self._course.cloud), self._course.reservoir.z)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file from which ``vovkjax.load`` goes on exactly. An old one is replaced whole."""
+        """Write a file from which ``vovkjax.load`` goes on exactly. The write is atomic."""
         from vovkjax.online.storage.aggregator import save
 
         save(path, self)

@@ -162,7 +162,7 @@ class Experts:
         return self.ledger
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file from which ``vovkjax.load`` goes on exactly. An old one is replaced whole."""
+        """Write a file from which ``vovkjax.load`` goes on exactly. The write is atomic."""
         from vovkjax.online.storage.experts import save
 
         save(path, self)

@@ -6,7 +6,7 @@ Unlike a hash of the traced program, these numbers outlast a change of JAX or of
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,8 @@ def taken(target: Target, z: np.ndarray, *, likelihood: bool) -> Marks:
     entries = target.entries(z)
     found = {"prior": entries["priors"], "loss": entries["losses"]}
     if likelihood and (plain := target.surrogate()) is not target:
-        found["likelihood"] = plain.entries(z)["losses"]
+        with suppress(NotImplementedError):  # A forecast need not have a density.
+            found["likelihood"] = plain.entries(z)["losses"]
     return {kind: {k: _digest(v) for k, v in values.items()} for kind, values in found.items()}
 
 
@@ -69,9 +70,11 @@ def require(saved: Marks, target: Target, z: np.ndarray) -> None:
     if target.is_likelihood:
         words["loss"] = words["likelihood"]
     for kind in filter(saved.__contains__, words):
-        for site in {**saved[kind], **found[kind]}:
-            was, now = saved[kind].get(site), found[kind].get(site)
-            if was is None or now is None or not _agree(was, now):
+        # Log densities are in nats, whereas a loss has units of its own.
+        least, given = 0.0 if kind == "loss" else 1.0, found.get(kind, {})
+        for site in {**saved[kind], **given}:
+            was, now = saved[kind].get(site), given.get(site)
+            if was is None or now is None or not _agree(was, now, least):
                 raise mismatch(
                     f"{words[kind].format(site)}, or a value that it reads, has changed (at a "
                     f"saved point it gives {_shown(now)}, and gave {_shown(was)})"
@@ -116,8 +119,8 @@ def _digest(values: np.ndarray) -> Marks:
     }
 
 
-def _agree(was: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    size = was["size"] + 1e-6
+def _agree(was: Mapping[str, Any], now: Mapping[str, Any], least: float) -> bool:
+    size = was["size"] + least + 1e-6
     return (
         was["count"] == now["count"]
         and close(was["sum"], now["sum"], size)
