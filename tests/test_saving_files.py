@@ -86,28 +86,31 @@ def test_saving_keeps_a_link_and_the_permissions(path):
     assert vj.load(path).alphabet == ("a", "b", "c")
 
 
+# The limit on a file's size stops each write part of the way through, as a full disk does.
 KILLED = """
-import os, signal, sys
+import os, resource, signal, sys
 import vovkjax as vj
 assert not {"xarray", "pandas", "arviz", "blackjax", "optax", "h5py"} & set(sys.modules)
-import h5py
-write = h5py.Dataset.__setitem__
-def dying(*arguments):
-    write(*arguments)
-    os.kill(os.getpid(), signal.SIGKILL)
-h5py.Dataset.__setitem__ = dying
 learner = vj.Markov("ab", 1)
 learner.update("ab" * 50_000)
-learner.save(sys.argv[1])
+vj.load(sys.argv[1])
+resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+try:
+    learner.save(sys.argv[1])
+except OSError:
+    assert os.listdir(os.path.dirname(sys.argv[1])) == ["old.nc"]
+    signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    learner.save(sys.argv[1])
 """
 
 
 @posix
 @pytest.mark.slow
-def test_a_kill_while_writing_leaves_the_old_file(path):
+def test_a_full_disk_or_a_kill_while_writing_leaves_the_old_file(path):
     before = path.read_bytes()
     ended = subprocess.run([sys.executable, "-c", KILLED, path], cwd=ROOT, timeout=300)
     assert ended.returncode == -signal.SIGKILL
+    assert [draft.stat().st_size for draft in path.parent.glob(".*.tmp")] == [10**6]
     assert path.read_bytes() == before and len(vj.load(path).ledger) == 400
 
 

@@ -142,13 +142,13 @@ def test_aggregator_that_watches_for_modes(reloaded):
 def hierarchy(g, y=None):
     tau = numpyro.sample("tau", dist.HalfNormal(2.0))
     effect = numpyro.sample("effect", dist.Normal(0, tau).expand([3]))
-    numpyro.sample("y", dist.Normal(effect[g], 1), obs=y)
+    numpyro.sample("y", dist.Normal(effect[g] ** 2, 0.3), obs=y)
 
 
 @pytest.mark.slow
 def test_aggregator_with_tuned_moves_in_decentred_coordinates(reloaded):
-    g = np.arange(16) % 3
-    data = {"g": pd.Categorical.from_codes(g, ["é", "", "a/b"]), "y": 5.0 * g + np.cos(range(16))}
+    g = np.arange(6) % 3
+    data = {"g": pd.Categorical.from_codes(g, ["é", "", "a/b"]), "y": 2 + np.cos(range(6))}
     learner = vj.Aggregator(hierarchy, particles=FEW, keep=16, seed=0)
     while (stop := len(learner.ledger)) == 0 or not learner._course.cloud.stage:
         learner.update(part(data, stop, stop + 1))

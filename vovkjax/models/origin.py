@@ -58,5 +58,6 @@ def kept(read: Any, given: Any, *, labels: bool) -> np.ndarray | Coded:
         return Coded.of(read.cat.codes.to_numpy(), levels, bool(read.cat.ordered))
     values = read.to_numpy()
     if labels:
-        return Coded.of(*pd.factorize(values), None)
+        codes, found = pd.factorize(values)
+        return Coded.of(codes, found, None)
     return values.copy() if np.may_share_memory(values, columns.cells("", given)) else values

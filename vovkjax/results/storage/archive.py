@@ -10,8 +10,8 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -75,8 +75,8 @@ def write(
     datasets = {name: _printable(dataset) for name, dataset in shown.items()}
     datasets |= {name: xarray.Dataset(variables) for name, variables in groups.items()}
     tree = xarray.DataTree.from_dict({"/": root, **datasets})
-    with _replacing(path) as draft:
-        tree.to_netcdf(draft, engine="h5netcdf")
+    # HDF5 can crash the process after a write to a full disk, so it writes only to memory.
+    _replace(path, tree.to_netcdf(None, engine="h5netcdf"))
 
 
 def read(path: FilePath) -> tuple[str, dict[str, Any]]:
@@ -153,9 +153,8 @@ def _version() -> str:
         return "unknown"
 
 
-@contextmanager
-def _replacing(path: FilePath) -> Iterator[Path]:
-    """A new file beside ``path``, which takes its place once it is whole and on the disk."""
+def _replace(path: FilePath, content: memoryview) -> None:
+    """Write a new file beside ``path``, which takes its place once it is whole and on the disk."""
     final = Path(path).expanduser().resolve()
     draft = final.with_name(f".{final.name[:40]}.{secrets.token_hex(6)}.tmp")
     try:
@@ -163,13 +162,12 @@ def _replacing(path: FilePath) -> Iterator[Path]:
     except OSError as error:
         raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
     try:
-        with suppress(FileNotFoundError):  # A private file stays private throughout.
-            draft.chmod(final.stat().st_mode & 0o777 | 0o600)
-        yield draft
-        with open(draft, "rb+") as stream:
+        with open(draft, "wb") as stream:
+            with suppress(OSError):  # There may be no old file, or no permissions on this disk.
+                shutil.copymode(final, draft)
+            stream.write(content)
+            stream.flush()
             os.fsync(stream.fileno())
-        with suppress(FileNotFoundError):
-            shutil.copymode(final, draft)
         os.replace(draft, final)
     finally:
         draft.unlink(missing_ok=True)

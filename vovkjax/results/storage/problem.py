@@ -26,7 +26,8 @@ def record(bound: Bound, rows: Rows) -> dict[str, Any]:
     """The entries ``model``, ``data``, ``rows`` and ``problem``, for ``bound`` on these rows."""
     origin = bound.origin
     assert origin is not None
-    data, scalars, unsaved = {}, {}, []
+    data: dict[str, Any] = {}
+    scalars, unsaved = {}, []
     for name, value in origin.data(rows).items():
         if isinstance(value, Coded):
             data[name] = {"codes": value.codes, "levels": value.levels, "ordered": value.ordered}
