@@ -87,6 +87,7 @@ def test_no_loss_lets_an_impossible_count_through(loss):
             vj.fit(counts, {"y": y}, loss=loss, eta=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "classes",
     [[-1, 1], [False, True], ["no", "yes"], pd.Categorical(["stay", "go"], ["stay", "go"])],
@@ -105,6 +106,7 @@ def test_binary_codings_give_the_same_fit_and_keep_their_order(classes):
     assert_allclose(np.exp(forecast.log_prob(later["y"])), expected[:, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [[2.0], [1.0, 3.0], [1.0, 3.0, 2.0, 5.0]])
 def test_a_formula_with_few_rows_and_a_constant_column(x):
     y, X = np.cos(x), np.column_stack([np.ones(len(x)), x, np.full(len(x), 7)])
