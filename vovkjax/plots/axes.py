@@ -10,6 +10,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -45,6 +46,17 @@ def panels(ax: Any, count: int, size: tuple[float, float] = (3.2, 2.4)) -> np.nd
     rows = -(-count // columns)
     figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return np.array([figure.add_subplot(rows, columns, i + 1) for i in range(count)])
+
+
+def plain_ticks(axis: Axis) -> None:
+    """Plain numbers on a logarithmic axis, and several of them even within one decade."""
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    decades = np.ptp(np.log10(axis.get_view_interval()))
+    steps = (1, 2, 3, 5, 7) if decades < 1.2 else (1, 2, 5) if decades < 2.5 else (1,)
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def legend(ax: Axes, artists: Sequence[Any], labels: Sequence[str], **placing: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from vovkjax.laplace import Check, Curve
-from vovkjax.plots.axes import LITERAL, axes_for, legend, panels, require
+from vovkjax.plots.axes import LITERAL, axes_for, legend, panels, plain_ticks, require
 from vovkjax.results.calibration import Calibration
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def marginals(check: Check, names: str | Sequence[str] | None = None, *, ax: Any
         axis.set_xlabel(check.names[i], **LITERAL)
         axis.locator_params(axis="x", nbins=4)
         axis.set_yticks([])
-    axes[0].set_ylim(0, 1.45 * axes[0].dataLim.ymax)  # room for the legend
+        axis.set_ylim(0, 1.35 * axis.dataLim.ymax)  # room for the legend
     axes[0].legend(fontsize="small", frameon=False, loc="upper center", ncols=2)
     return axes
 
@@ -82,8 +82,6 @@ def quantiles(
 
 def distance(curve: Curve, *, ax: Axes | None = None) -> Axes:
     """Total variation against the number of rows, with two standard errors and the slope −½."""
-    from matplotlib.ticker import LogLocator
-
     require(curve, Curve, "distance", "vj.laplace.curve(model, data)")
     known = curve.tv > 0
     sizes, tv = curve.sizes[known], curve.tv[known]
@@ -97,10 +95,9 @@ def distance(curve: Curve, *, ax: Axes | None = None) -> Axes:
     ax.plot(sizes, height / np.sqrt(sizes), "--", color="0.4", label="rate −0.5")
     ax.axhline(curve.checks[0].tolerance, color="C1", linestyle=":", label="tolerance")
     ax.set(xscale="log", yscale="log", xlabel="rows", ylabel="total variation from the Gaussian")
-    ax.tick_params(which="minor", bottom=False, labelbottom=False, labelleft=False)
+    ax.minorticks_off()
     ax.set_xticks(ticks := sizes[:: -(-len(sizes) // 6)], map(str, ticks))
-    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if np.ptp(np.log10(tv)) < 2 else (1,)))
-    ax.yaxis.set_major_formatter("{x:g}")
+    plain_ticks(ax.yaxis)
     ax.legend(frameon=False)
     return ax
 
@@ -120,5 +117,6 @@ def eta(calibration: Calibration, *, ax: Axes | None = None) -> Axes:
     else:
         ax.axhline(calibration.level, color="0.6", linestyle="--")
     ax.set(xscale="log", xlabel="eta", ylabel="loss above the least" if safe else "coverage")
+    plain_ticks(ax.xaxis)
     legend(ax, lines, [*(calibration.names[i] for i in shown), f"eta = {calibration.eta:.3g}"])
     return ax

@@ -31,7 +31,8 @@ def regret(ledger: Ledger, comparator: Any = None, *, ax: Axes | None = None) ->
         note = textwrap.fill(f"No bound. {found.why_no_bound}", 70)
         ax.set_title(note, loc="left", fontsize="small", **LITERAL)
     else:
-        lines += ax.plot(rounds, found.bounds, "--", color=lines[0].get_color())
+        # Log loss attains its bound, which then shows as a halo around the regret.
+        lines += ax.plot(rounds, found.bounds, color=lines[0].get_color(), linewidth=5, alpha=0.3)
         labels.append("bound")
     ax.set(xlabel="round", ylabel="regret")
     legend(ax, lines, labels)
