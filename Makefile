@@ -3,7 +3,7 @@ VENV ?= .venv
 BENCHMARKS ?= run laplace online experts estimators certificates
 RUN = $(VENV)/bin/python -m
 
-.PHONY: demo test test-slow lint bench reproduce
+.PHONY: demo test test-slow lint bench reproduce notebooks docs
 
 demo: $(VENV)/.installed
 	$(RUN) vovkjax
@@ -29,6 +29,12 @@ bench: $(VENV)/.installed-bench
 
 reproduce: $(VENV)/.installed-reproduce
 	$(RUN) benchmarks.reproduce
+
+notebooks: $(VENV)/.installed-notebooks
+	$(VENV)/bin/python notebooks/execute.py
+
+docs: $(VENV)/.installed
+	$(VENV)/bin/python docs/reference.py
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
