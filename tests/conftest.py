@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# By default the first process takes three quarters of a GPU's memory, and the tests start several.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
