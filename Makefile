@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BENCHMARKS ?= run laplace online experts estimators certificates
+BENCHMARKS ?= run laplace online experts estimators certificates predicting sweep scale
 RUN = $(VENV)/bin/python -m
 
 .PHONY: demo test test-slow lint bench reproduce notebooks docs
@@ -18,6 +18,7 @@ lint: $(VENV)/.installed-test
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy vovkjax
+	$(VENV)/bin/lint-imports
 
 # particles pins an old NumPy that it does not need, so it comes without its requirements.
 # OpenBLAS must choose its own kernels, or the timings depend on the caller's shell.

@@ -11,7 +11,7 @@ from truth import SIGMAS
 import vovkjax as vj
 from vovkjax.online.continuous import plans
 from vovkjax.online.continuous.intake import Intake
-from vovkjax.target.target import build
+from vovkjax.target.building import build
 
 
 def linear(forecast, sites=("y",), scale=None):

@@ -17,7 +17,7 @@ from vovkjax.calibration import coverage as bootstrap
 from vovkjax.calibration.job import Job
 from vovkjax.calibration.safebayes import prequential_losses
 from vovkjax.engines.progress import Progress
-from vovkjax.target.target import build
+from vovkjax.target.building import build
 
 matplotlib.use("agg")
 POINT = vj.glm("y ~ x", "point")

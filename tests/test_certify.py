@@ -15,7 +15,7 @@ import vovkjax as vj
 from benchmarks import published
 from vovkjax.engines import ladder
 from vovkjax.engines.ladder_moves import UnitLoss
-from vovkjax.target.target import build
+from vovkjax.target.building import build
 
 CUT, NOISE = 0.4, 0.1
 

@@ -12,7 +12,7 @@ import vovkjax as vj
 from vovkjax.estimators.baseline import baseline_risk
 from vovkjax.estimators.certify_conditions import examine, mixture_factor, row_range
 from vovkjax.scores import clipped, density_power, pinball
-from vovkjax.target.target import build
+from vovkjax.target.building import build
 
 RNG = np.random.default_rng(0)
 N = 60

@@ -12,7 +12,7 @@ from truth import assert_mean, assert_moments, reference, score
 import vovkjax as vj
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.search import find_modes
-from vovkjax.target.target import build
+from vovkjax.target.building import build
 
 CASES = {case["name"]: case for case in reference("hard_cases")["cases"]}
 

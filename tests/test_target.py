@@ -17,7 +17,7 @@ from truth import SIGMAS, assert_moments
 
 import vovkjax as vj
 from vovkjax.models.model import as_model
-from vovkjax.target.target import build
+from vovkjax.target.building import build
 
 Y = np.array([1.0, 2, 3])
 

@@ -66,4 +66,7 @@ def fit(
         what = f"ess={ess:g} for {target.dim} parameters"
         memory.require(_BYTES_A_VALUE * ess * target.dim, what, "Ask for a smaller ess.")
         sample = draw(target, sampler, ess, rng, shown)
-        return Posterior(sample, int(rng.integers(2**63)), calibration)
+        post = Posterior(sample, int(rng.integers(2**63)), calibration)
+    if target.scattered:  # It needs every process, and one of them alone may print it.
+        post.summary()
+    return post

@@ -20,6 +20,7 @@ from jax import Array
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.mixture import freedom, log_student
 from vovkjax.target.density import Density
+from vovkjax.target.devices import fill
 from vovkjax.target.programs import in_blocks, in_parallel
 from vovkjax.target.target import Target
 
@@ -79,7 +80,9 @@ class UnitLoss:
     def measure(self, z: np.ndarray) -> tuple[Particles, np.ndarray, np.ndarray]:
         """The particles at ``z``, and each one's least and greatest loss in any row."""
         program, z = self.target.compile(_measure), z.astype(self.target.dtype)
-        return in_blocks(lambda block: program(self._rescaling, block), self.target.width(256), z)
+        return in_blocks(
+            lambda block: program(self._rescaling, block), self.target.width(256 * fill()), z
+        )
 
     def move(
         self, particles: Particles, eta: float, kernel: Kernel, rng: np.random.Generator
@@ -91,7 +94,7 @@ class UnitLoss:
         """
         dtype, program = self.target.dtype, self.target.compile(_round)
         count, dim = particles.z.shape
-        width = self.target.width(256)
+        width = self.target.width(256 * fill())
         frame = Frame(*(part.astype(dtype) for part in kernel.frame))
         fixed = self._rescaling, frame, dtype(eta), dtype(kernel.angle)
         whitened: np.ndarray = kernel.frame.whiten(particles.z).astype(dtype)

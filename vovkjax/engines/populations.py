@@ -19,6 +19,7 @@ from vovkjax.engines.progress import Progress
 from vovkjax.engines.tempering import Stalled, next_beta, temper
 from vovkjax.errors import ConvergenceError
 from vovkjax.target.density import Density
+from vovkjax.target.devices import fill
 from vovkjax.target.programs import in_blocks
 from vovkjax.target.target import Target
 
@@ -137,7 +138,7 @@ class Populations:
     ) -> Any:
         """Call a program on blocks of one shape, each holding some particles of a few runs."""
         runs, size = per_particle[0].shape[:2]
-        room, program = self.target.width(2048), self.target.compile(fn)
+        room, program = self.target.batch(2048 * fill()), self.target.compile(fn)
         length = min(room, 64)
         pieces = [x.reshape(-1, length, *x.shape[2:]) for x in per_particle]
 

@@ -25,6 +25,7 @@ from vovkjax.engines.hamiltonian import transition
 from vovkjax.engines.mixture import Mixture, draw_student, log_student
 from vovkjax.engines.progress import Progress
 from vovkjax.target.density import Density
+from vovkjax.target.devices import fill
 from vovkjax.target.programs import in_blocks
 
 
@@ -34,7 +35,7 @@ class Compilable(Protocol):
     @property
     def smoothness(self) -> set[str]: ...
 
-    def width(self, most: int) -> int: ...
+    def batch(self, most: int) -> int: ...
 
     def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]: ...
 
@@ -156,7 +157,7 @@ def sweep(
         -rng.standard_exponential((count, 3)),
     )
     z, excess, rates, suspects = in_blocks(
-        lambda *block: program(*fixed, *block), target.width(256), *inputs
+        lambda *block: program(*fixed, *block), target.batch(256 if fill() == 1 else 4096), *inputs
     )
     suspects = suspects[np.isfinite(suspects[..., 0])]
     return z, excess, np.array([rates[into[:, 1] < 0, 1].mean(), rates[:, 2].mean()]), suspects
@@ -202,4 +203,4 @@ def _sweep(
         state, seen = jax.lax.scan(move, (z, excess), (jnp.arange(3) == 0, kicks, *inputs))
         return *state, *seen
 
-    return jax.vmap(particle)(*particles)
+    return jax.vmap(particle)(*density.shared_out(particles))

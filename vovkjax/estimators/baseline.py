@@ -15,7 +15,7 @@ from jax import Array
 from vovkjax.models.run import Run
 from vovkjax.scores import Score, unwrap
 from vovkjax.scores.families import finite, view
-from vovkjax.target.programs import precision
+from vovkjax.target.devices import precision
 from vovkjax.target.target import Target
 
 _STARTS = 32

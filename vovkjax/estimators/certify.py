@@ -22,10 +22,10 @@ from vovkjax.models.bound import require_unfitted
 from vovkjax.models.model import Model, as_model
 from vovkjax.options import fraction, generator, whole
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.building import build
 from vovkjax.target.checks import checked
 from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.rounding import agrees
-from vovkjax.target.target import build
 from vovkjax.theory.checks import positive, vector
 from vovkjax.theory.risk import bernoulli_kl_inverse, catoni_bound, certificate_bound
 

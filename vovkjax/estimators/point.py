@@ -13,11 +13,12 @@ from vovkjax.models.model import Model, as_model
 from vovkjax.options import generator
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.building import build
 from vovkjax.target.checks import check_quadrature, checked
 from vovkjax.target.interop import learning_rate
 from vovkjax.target.names import scalar_names
 from vovkjax.target.programs import one_blas_thread
-from vovkjax.target.target import Target, build
+from vovkjax.target.target import Target
 
 
 class Estimate:

@@ -17,8 +17,8 @@ from vovkjax import priors
 from vovkjax.engines.ball import Ball
 from vovkjax.models.run import Run
 from vovkjax.target import views
+from vovkjax.target.devices import precision
 from vovkjax.target.execution import PENALTY, WEIGHT, execute
-from vovkjax.target.programs import precision
 from vovkjax.target.structure import Structure, analyse
 from vovkjax.target.target import Target
 

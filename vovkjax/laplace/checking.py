@@ -22,8 +22,9 @@ from vovkjax.options import fraction
 from vovkjax.results.export import compared
 from vovkjax.results.posterior import Posterior
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.devices import precision
 from vovkjax.target.names import exact_names
-from vovkjax.target.programs import one_blas_thread, precision
+from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.rounding import fastest_precision
 
 if TYPE_CHECKING:
@@ -192,7 +193,7 @@ class Check:
 
         if self.gaussian is None or not np.isfinite(self._log_ratios).any():
             return np.nan
-        with precision(np.float64):
+        with precision(np.float64, on_host=True):
             return float(jax.jit(psis_weights)(self._log_ratios - self._log_ratios.max())[1])
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 
 from vovkjax.online.games import Game
 from vovkjax.online.rules import Exponential, MLPoly, Rounds, Rule, Scores
-from vovkjax.target.programs import precision
+from vovkjax.target.devices import precision
 
 # Compiling a scan takes about as long as this many steps in NumPy.
 WORTH_COMPILING = 6000
@@ -58,7 +58,7 @@ def _scanned(rule: Rule, game: Game | None, state: Any, seen: Rounds, width: int
         seen = seen._replace(losses=None)
     if rounds < width:
         seen = select(seen, np.minimum(np.arange(width), rounds - 1))
-    with precision(np.float64):
+    with precision(np.float64, on_host=True):  # An accelerator is slow at one small step at a time.
         return _unpacked(np.asarray(_scan(rule, game, state, seen))[:, :rounds], state)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,9 @@ from vovkjax.online.ledger import Ledger
 from vovkjax.results.posterior import Posterior
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.target import peers
+from vovkjax.target.devices import Devices
+from vovkjax.target.dividing import require_one_model, require_same_numbers
 from vovkjax.target.interop import learning_rate
 from vovkjax.target.losses import scores_by_site
 from vovkjax.target.programs import one_blas_thread
@@ -48,6 +53,7 @@ class Aggregator:
         keep: how many draws to keep for :meth:`averaged`.
         seed: an integer or a JAX key. The same seed and rows give the same numbers, however the
             rows are split between calls.
+        mesh: the default for :meth:`update` and :meth:`run`.
     """
 
     def __init__(
@@ -59,16 +65,19 @@ class Aggregator:
         particles: int = 4096,
         keep: int = 0,
         seed: Any = None,
+        mesh: Any = None,
     ) -> None:
         self._eta = None if eta is None else learning_rate(eta)
         self._particles = options.whole("particles", particles, 32, 2**24)
         self._keep = options.whole("keep", keep, 0, 2**24)
         self._seed = int(options.generator(seed).integers(2**63))
+        self._seeded, self._devices = seed is not None, Devices.of(mesh)
         self._course: Course | None = None
         self._ledger: Ledger | None = None
         self._groups = Journal(labels=np.empty(0, object))
         self._earlier_groups: np.ndarray | None = None
         if isinstance(model, Posterior):
+            model._sample.target.require_all_rows("A learner cannot start from it")
             self._model: Model | None = None
             self._loss, self._eta = _inherited(model, loss, self._eta)
         else:
@@ -124,24 +133,33 @@ class Aggregator:
         data = with_outcomes(self._model, new)
         return self._opened(data).predict(new, site)
 
-    def update(self, rows: Any) -> None:
-        """Play one row, or several in order. If one is refused, the learner stays as it was."""
-        course = self._course
+    def update(self, rows: Any, *, mesh: Any = None) -> None:
+        """Play one row, or several in order. If one is refused, the learner stays as it was.
+
+        The devices of ``mesh`` divide the particles in their moves. If they belong to several
+        processes, each passes its own rows, and all play them all, in the order of the processes.
+        """
+        course, devices = self._course, Devices.of(mesh) or self._devices
+        scattered = bool(devices and devices.several_processes)
+        if scattered and not (course or self._seeded):
+            self._seed = int(peers.joined(np.array([self._seed]))[0])
         try:
-            if course is None:
-                course = self._opened(rows)
-            read = course.intake.read(rows)
-            labels = self._group_labels(rows, read)
-            course.update(read)
+            with peers.together() if scattered else nullcontext():
+                course = course or self._opened(rows)
+                read = course.intake.read(rows)
+                labels = self._group_labels(rows, read)
+            if scattered:
+                read, labels = _from_all(course, read, labels)
+            course.update(read, devices)
         except DataError as error:
             raise DataError(f"From round {len(course.rounds) if course else 0}: {error}") from None
         self._course, self._ledger = course, None
         if labels is not None:
             self._groups.extend(len(labels), labels=labels)
 
-    def run(self, data: Any) -> Ledger:
+    def run(self, data: Any, *, mesh: Any = None) -> Ledger:
         """For each row: predict, see the outcome, update. Returns the ledger of all rounds."""
-        self.update(data)
+        self.update(data, mesh=mesh)
         return self.ledger
 
     def posterior(self) -> Posterior:
@@ -220,6 +238,21 @@ class Aggregator:
         codes: dict[Any, int] = {}
         labels = self._groups.view()["labels"]
         return np.array([codes.setdefault(k, len(codes)) for k in labels]) if len(labels) else None
+
+
+def _from_all(
+    course: Course, rows: Mapping[str, np.ndarray], labels: np.ndarray | None
+) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """The rows of every process, and their groups' labels."""
+    one, cloud = course.one, course.cloud
+    state = {"the seed or the rows so far": peers.checksum((cloud.z, cloud.log_weights))}
+    require_one_model(one.bound, {"the parameters": one.structure.shapes})
+    peers.require_same(state, "Give them all the same seed, and make the same calls in each.")
+    require_same_numbers(one, cloud.z[cloud.weights.argmax()])
+    if labels is not None:
+        parts = peers.texts(json.dumps(labels.tolist(), default=str))
+        labels = np.array([label for part in parts for label in json.loads(part)], object)
+    return {name: peers.joined(rows[name]) for name in sorted(rows)}, labels
 
 
 def _inherited(start: Posterior, loss: Any, eta: float | None) -> tuple[Any, float]:

@@ -14,7 +14,7 @@ from vovkjax.errors import ModelError
 from vovkjax.online.games import Game
 from vovkjax.scores import Score
 from vovkjax.scores.custom import Function
-from vovkjax.target.programs import precision
+from vovkjax.target.devices import precision
 
 Losses = Callable[[Any, Any], Any]
 
@@ -46,20 +46,20 @@ class Custom(Game):
         self._losses = _first_that_works(forms, sample, score.name)
         self._gradient = jax.jit(lambda u, y: self.slope(u, y, jnp))
         try:
-            with precision(np.float64):
+            with precision(np.float64, on_host=True):
                 self._gradient.eval_shape(x[:, :1, :1], y[..., :1])
         except Exception:  # NumPy calls and Python branches fail on tracers, in many ways
             self.traceable = False
 
     def loss(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        with precision(np.float64):
+        with precision(np.float64, on_host=True):
             return np.array(self._losses(*self._flat(x, y, np)), float).reshape(x.shape[1:])
 
     def slope(self, u: Any, y: Any, xp: Any) -> Any:
         if xp is jnp:
             return jax.grad(lambda u: 1.0 * self._losses(*self._flat(u, y, jnp)).sum())(u)
         if self.traceable:
-            with precision(np.float64):
+            with precision(np.float64, on_host=True):
                 return np.asarray(self._gradient(u, y))
         size = np.maximum(np.abs(u), np.abs(y)).max(0, keepdims=True)
         step = 1e-6 * np.where(size > 0, size, 1)
@@ -80,7 +80,7 @@ def _first_that_works(forms: list[Losses], sample: tuple[Any, Any], name: str) -
     failures: list[Exception] = []
     for form in forms:
         try:
-            with precision(np.float64):
+            with precision(np.float64, on_host=True):
                 losses = form(*sample)
                 if losses is None or np.asarray(losses, float).shape != sample[1].shape:
                     raise ValueError("it did not return one loss per forecast")

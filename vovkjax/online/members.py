@@ -20,7 +20,7 @@ from vovkjax.online.markov import Markov
 from vovkjax.online.play import Setup, targets
 from vovkjax.results.mixture import given
 from vovkjax.scores import Score
-from vovkjax.target.programs import precision
+from vovkjax.target.devices import precision
 
 Learner = Aggregator | Experts | Markov
 

@@ -15,7 +15,7 @@ from vovkjax.errors import DataError, ModelError
 from vovkjax.models.columns import refuse, refuse_nonfinite
 from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
-from vovkjax.target.programs import precision
+from vovkjax.target.devices import precision
 from vovkjax.target.target import Target
 
 _NEGLIGIBLE = 30.0  # a fall in log density beyond which no mass remains

@@ -30,7 +30,10 @@ def fill() -> int:
 
 
 def host() -> jax.Device:
-    return jax.local_devices(backend="cpu")[0]
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return jax.local_devices()[0]
 
 
 def _off_device(dtype: type) -> bool:

@@ -16,12 +16,13 @@ from vovkjax.models import columns
 from vovkjax.models.bound import Bound, require_unfitted
 from vovkjax.models.model import Model, as_model
 from vovkjax.target import peers
+from vovkjax.target.building import build
 from vovkjax.target.checks import checked, somewhere
 from vovkjax.target.devices import Devices, fill
 from vovkjax.target.forecast import why_losses_interact
 from vovkjax.target.layout import Layout
 from vovkjax.target.start import starting_point
-from vovkjax.target.target import Target, build
+from vovkjax.target.target import Target
 
 _IN_CACHE = 1024  # rows whose losses at a batch of points stay in a CPU's cache
 _WHOLE = 64  # with fewer blocks than this, a CPU gains less than they take to compile
@@ -43,7 +44,7 @@ def problem(
         block = _block(own, _length(own))
     require_one_model(own.bound, {"the parameters": own.structure.shapes})
     probes = peers.gather(probes)[0]
-    _require_same_numbers(block, probes)
+    require_same_numbers(block, probes[0])
     counts = tuple(peers.joined(np.array([own.terms])).tolist())
     layout = Layout(block.structure, counts, True, _groups(model, data, own.bound))
     _require_divisible(_why_blocks_differ(target := replace(own, layout=layout), probes))
@@ -107,11 +108,11 @@ def _probes(target: Target) -> np.ndarray:
     return np.stack([starting_point(alone, rng) for _ in range(2)])
 
 
-def _require_same_numbers(block: Target, probes: np.ndarray) -> None:
+def require_same_numbers(block: Target, z: np.ndarray) -> None:
     """A constant of the model's own, such as a global, shows only in what it computes."""
     first = {name: peers.gather(column[:1])[0] for name, column in sorted(block.bound.rows.items())}
     same = block.with_values({k: v.repeat(block.terms, axis=0) for k, v in first.items()})
-    values = [*same.entries(probes[0])["priors"].values(), same.losses(probes[0])[0]]
+    values = [*same.entries(z)["priors"].values(), same.losses(z)[0]]
     facts = {"the prior or the loss of one row": [f"{value:.9g}" for value in values]}
     peers.require_same(facts, "Give them all the same model and loss.")
 

@@ -18,11 +18,11 @@ from vovkjax.models.model import Model, as_model
 from vovkjax.models.run import Run
 from vovkjax.models.sites import divert, incur
 from vovkjax.scores import unwrap
+from vovkjax.target.building import build
 from vovkjax.target.checks import checked, refuse_impossible
 from vovkjax.target.execution import execute
 from vovkjax.target.losses import site_losses
 from vovkjax.target.start import starting_point
-from vovkjax.target.target import build
 from vovkjax.target.views import site_values
 
 

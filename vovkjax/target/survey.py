@@ -20,8 +20,9 @@ import numpyro.distributions as dist
 from vovkjax.errors import ModelError
 from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
+from vovkjax.target.devices import precision
 from vovkjax.target.losses import outcome_scores
-from vovkjax.target.programs import Program, precision
+from vovkjax.target.programs import Program
 from vovkjax.target.structure import ANY_POINT, Structure, analyse
 
 _KEPT = 32  # structures whose compiled code stays in memory

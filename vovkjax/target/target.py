@@ -22,7 +22,7 @@ from vovkjax.models.run import Run
 from vovkjax.target import peers, views
 from vovkjax.target.density import Density, Operands
 from vovkjax.target.devices import Devices, fill, precision, put
-from vovkjax.target.execution import WEIGHT, as_integers, execute, structure_of, traced_arrays
+from vovkjax.target.execution import WEIGHT, execute, structure_of, traced_arrays
 from vovkjax.target.layout import Layout, place_arrays, place_offsets
 from vovkjax.target.losses import by_row, scores_by_site
 from vovkjax.target.programs import Program, in_blocks
@@ -30,12 +30,6 @@ from vovkjax.target.structure import Structure
 
 # Batched LAPACK calls wait on XLA's thread pool from inside it, so two at once can deadlock.
 _FACTORISING = threading.Lock()
-_NEEDS_VALUES = (
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
 
 View = Callable[["Target", Run], Any]
 """Picks, from one run of the model, the arrays that a program should return."""
@@ -138,6 +132,13 @@ class Target:
                 "The model or the loss has changed since it was fitted, as when a global or a loop "
                 "variable that it reads has a new value. Restore that value or fit again. A value "
                 "given in the data or in constants= stays with its posterior."
+            )
+
+    def require_all_rows(self, consequence: str) -> None:
+        if self.scattered:
+            raise ModelError(
+                f"Other processes hold some of this posterior's rows. {consequence}. Its .draws "
+                "and .to_arviz() are whole in every process."
             )
 
     def total(self, own: np.ndarray) -> np.ndarray:
@@ -337,31 +338,6 @@ class Target:
 
 def _fitting(terms: int, most: int) -> int:
     return min(max(1 << (memory.BLOCK * fill() // 8 // terms).bit_length() >> 1, 8), most)
-
-
-def build(bound: Bound, loss: Any, eta: float, devices: Devices | None = None) -> Target:
-    """Trace the model with as many of its arrays traced as it allows.
-
-    A model may index with a column that holds integers as floats, or call NumPy on its data.
-    """
-    baked, first = frozenset[str](), None
-    while True:
-        try:
-            structure = structure_of(bound, loss, baked)
-        except (TypeError, IndexError) as error:
-            first = first or error
-            if not isinstance(error, _NEEDS_VALUES) and (whole := as_integers(bound.rows)):
-                bound = replace(bound, rows={**bound.rows, **whole})
-            elif not baked and bound.constants:
-                baked = frozenset(bound.constants)
-            elif not baked >= set(bound.rows):
-                baked = frozenset({*bound.constants, *bound.rows})
-            else:
-                raise first from None
-        else:
-            return Target(
-                bound, loss, eta, structure, baked, structure.hierarchical, devices=devices
-            )
 
 
 def _unbounded_loss(distribution: dist.Distribution, y: Array) -> Array:

@@ -13,7 +13,8 @@ import numpy as np
 from vovkjax import scores
 from vovkjax.errors import ModelError
 from vovkjax.models.families import FAMILIES
-from vovkjax.target.programs import in_blocks, precision
+from vovkjax.target.devices import precision
+from vovkjax.target.programs import in_blocks
 
 # (t, y) -> the first and second derivatives in t, for vectors t and y.
 Derivatives = Callable[[np.ndarray, np.ndarray], Any]
@@ -38,7 +39,7 @@ def of_function(loss: Callable[[Any, Any], Any]) -> Derivatives:
     compiled = jax.jit(jax.vmap(both))
 
     def block(t: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-        with precision(np.float64):
+        with precision(np.float64, on_host=True):
             try:
                 return tuple(map(np.asarray, compiled(t, y)))
             except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as e:

@@ -16,17 +16,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from vovkjax.target import views
-from vovkjax.target.programs import Program, in_blocks, precision
+from vovkjax.target.density import added, summed
+from vovkjax.target.devices import fill, precision, put, share_out
+from vovkjax.target.programs import Program, in_blocks
 from vovkjax.target.rounding import agrees
 from vovkjax.target.target import Target
 
 Rows = Mapping[str, np.ndarray]
 
-_CHUNK = 64  # rows, whose losses at a block of points stay in the processor's cache
-_END = 8
-_BLOCK = 512  # points
+_CHUNK = 64 * fill()  # rows, whose losses at a block of points stay in the processor's cache
+_END = _CHUNK // 8 if fill() == 1 else _CHUNK
+_BLOCK = 512 if fill() == 1 else 4096  # points
 _PROBES = 16
 _HARMLESS = 0.02
 _FIRST_BUFFER = 2**17  # numbers
@@ -42,11 +45,15 @@ def take(rows: Rows, index: Any) -> dict[str, np.ndarray]:
 
 def constants(one: Target) -> dict[str, Array]:
     """The traced arrays that are not rows, on the device."""
-    return {name: array for name, array in one.arrays.items() if name not in one.bound.rows}
+    return _constants(one, one.arrays)
+
+
+def _constants(one: Target, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if name not in one.bound.rows}
 
 
 class _Operands(NamedTuple):
-    """The first ``chunks`` × 64 rows count in full, and ``ends`` × 8 more have ``weights``."""
+    """The first ``chunks`` of rows count in full, and ``ends`` shorter ones have ``weights``."""
 
     rows: dict[str, Array]
     constants: dict[str, Array]
@@ -58,7 +65,7 @@ class _Operands(NamedTuple):
     weights: Array
 
 
-def _unpacked(rows: Any, constants: Any, counts: Array, numbers: Array) -> _Operands:
+def _unpacked(constants: Any, rows: Any, counts: Array, numbers: Array) -> _Operands:
     """Numbers travel packed, because every array passed to compiled code takes time."""
     (chunks, ends), (eta, offset, factors) = counts, numbers[:3]
     weights = numbers[3:].reshape(-1, _END)
@@ -70,6 +77,7 @@ class _Density(NamedTuple):
 
     program: Program
     operands: _Operands
+    mesh: Mesh | None
 
     def parts(self, z: Array) -> tuple[Array, Array]:
         operands = self.operands
@@ -77,7 +85,11 @@ class _Density(NamedTuple):
         log_base, log_prior, _ = self.program(z, first | operands.constants)
         partly = log_base + operands.factors * (log_prior - log_base)
         log_prior = jnp.where(operands.factors < 1, partly, log_prior)
-        return log_base, log_prior - operands.eta * _summed(self.program, z, operands)
+        total = summed(partial(_over_rows, self.program), z, operands)
+        return log_base, log_prior - operands.eta * total
+
+    def shared_out(self, points: Any) -> Any:
+        return share_out(points, self.mesh)
 
 
 def _losses(program: Program, z: Array, operands: _Operands, start: Array, length: int) -> Array:
@@ -101,28 +113,9 @@ def _end(program: Program, z: Array, operands: _Operands, index: Array) -> Array
     return jnp.where(weights > 0, weights * (losses - operands.offset), 0).sum()
 
 
-def _over_rows(through: Any, program: Program, z: Array, operands: _Operands, total: Any) -> Any:
-    """The sum of ``through(term)`` over the chunks and then the ends."""
-    for term, times in ((_chunk, operands.chunks), (_end, operands.ends)):
-        part = partial(through(partial(term, program)), z, operands)
-        total = jax.lax.fori_loop(
-            0, times, lambda i, so_far, part=part: jax.tree.map(jnp.add, so_far, part(i)), total
-        )
-    return total
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _summed(program: Program, z: Array, operands: _Operands) -> Array:
-    return _over_rows(lambda term: term, program, z, operands, jnp.zeros((), z.dtype))
-
-
-@_summed.defjvp
-def _summed_jvp(program: Program, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """JAX cannot run a loop of traced length backwards, so the gradient is summed on the way."""
-    z, operands = primals
-    zeros = jnp.zeros((), z.dtype), jnp.zeros_like(z)
-    value, gradient = _over_rows(jax.value_and_grad, program, z, operands, zeros)
-    return value, gradient @ tangents[0]
+def _over_rows(program: Program, through: Any, z: Array, operands: _Operands, zero: Any) -> Any:
+    chunk, end = (partial(through(partial(term, program)), z, operands) for term in (_chunk, _end))
+    return added([(chunk, operands.chunks), (end, operands.ends)], zero)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +154,7 @@ class History:
     def shift(self) -> float:
         return self.correction - self._offset * self._weight
 
-    def width(self, most: int) -> int:
+    def batch(self, most: int) -> int:
         return min(most, _BLOCK)
 
     @cached_property
@@ -191,17 +184,18 @@ class History:
         counts = np.array([chunks, -(-rest // _END)], np.int32)
         scalars: np.ndarray = np.array([one.eta, self._offset, self.factors, *weights], one.dtype)
         with precision(one.dtype):
-            on_device = jax.device_put((rows, counts, scalars))
-        return on_device[0], constants(one), *on_device[1:]
+            fixed = put(_constants(one, one.host_arrays), one.mesh) if one.mesh else constants(one)
+            return fixed, *put((rows, counts, scalars), one.mesh)
 
     def compile(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """``fn(density, *static, *arguments)``, compiled, as a function of NumPy arguments."""
-        program = self.one.program(views.density)
+        program, mesh = self.one.program(views.density), self.one.mesh
         compiled = program.compiled(
             (History, fn, static),
-            lambda: lambda packed, *a: fn(_Density(program, _unpacked(*packed)), *static, *a),
+            lambda: lambda packed, *a: fn(_Density(program, _unpacked(*packed), mesh), *static, *a),
+            mesh,
         )
-        return partial(self.one._call, compiled, self._packed)
+        return partial(self.one.on_mesh, compiled, self._packed)
 
     def parts(self, z: np.ndarray, width: int = _BLOCK) -> tuple[np.ndarray, np.ndarray]:
         """The log density of prior draws, and the log posterior: −∞ where it is undefined."""
@@ -226,4 +220,4 @@ class History:
 
 
 def _parts(density: _Density, z: Array) -> Array:
-    return jnp.stack(jax.vmap(density.parts)(z), axis=1)
+    return jnp.stack(jax.vmap(density.parts)(density.shared_out(z)), axis=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ from vovkjax.engines.tempering import Stalled, next_beta, temper
 from vovkjax.errors import ConvergenceError
 from vovkjax.target import views
 from vovkjax.target.checks import check_nan, check_quadrature, undefined
+from vovkjax.target.devices import Devices
+from vovkjax.target.dividing import divided
 from vovkjax.target.target import Target
 
 _SURPRISING = 0.6  # a row that takes the ESS below this share of its limit is tempered in
@@ -44,6 +47,15 @@ class Tracker:
             for view in (views.density, views.entries, views.site_values):
                 form.program(view)
             form.program(views.flat, from_key=True)
+
+    def on(self, devices: Devices | None) -> Tracker:
+        """The same tracker, with these devices dividing the particles in their moves."""
+        if devices is None:
+            return self
+        other = copy.copy(self)
+        other.forms = {key: replace(form, devices=devices) for key, form in self.forms.items()}
+        other._singles = {k: v and replace(v, devices=devices) for k, v in self._singles.items()}
+        return other
 
     def from_prior(self, decentred: frozenset[str]) -> Cloud:
         """Prior draws, tempered to the prior itself where factors make the two differ."""
@@ -137,7 +149,7 @@ class Tracker:
         """The problem on all of ``rows``. It is traced afresh, so the model must be unchanged."""
         one = self.forms[cloud.decentred]
         one.require_unchanged()
-        return one.with_rows({name: np.array(column) for name, column in rows.items()})
+        return divided(one.with_rows({name: np.array(column) for name, column in rows.items()}))
 
     def excused(self, cloud: Cloud, row: Rows) -> Cloud:
         """The cloud less the particles whose loss on ``row`` is NaN. Raises if they matter."""

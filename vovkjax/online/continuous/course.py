@@ -24,8 +24,9 @@ from vovkjax.online.continuous.reservoir import Reservoir
 from vovkjax.online.journal import Journal
 from vovkjax.online.ledger import Ledger
 from vovkjax.results.predictive import Components, Predictive
+from vovkjax.target.devices import Devices, precision
 from vovkjax.target.forecast import Forecasts
-from vovkjax.target.programs import one_blas_thread, precision
+from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.target import Target
 
 _BEYOND_NOISE = 2.0  # in log Z
@@ -125,16 +126,16 @@ class Course:
 
         return restore
 
-    def update(self, rows: Rows) -> None:
+    def update(self, rows: Rows, devices: Devices | None = None) -> None:
         """Play all the rows, or raise and change nothing."""
         restore = self.checkpoint()
         try:
-            self._play(rows)
+            self._play(rows, self.tracker.on(devices))
         except BaseException:
             restore()
             raise
 
-    def _play(self, rows: Rows) -> None:
+    def _play(self, rows: Rows, tracker: Tracker) -> None:
         done, total = 0, count(rows)
         if self._custom and (not self._traced or self.players[self.cloud.decentred].page == 1):
             self.one.require_unchanged()  # The user's loss is about to run on a mixture.
@@ -155,15 +156,15 @@ class Course:
             self.cloud = played.after
             if played.status or cloud.watch and len(self.rows) == cloud.watch.next_look:
                 with one_blas_thread():
-                    self.cloud = self._attended(played, rows, done)
+                    self.cloud = self._attended(tracker, played, rows, done)
                 gain = self.cloud.log_z - played.after.log_z
                 if played.status <= rounds.UNEVEN and gain > _BEYOND_NOISE:
                     self.credits += ((len(self.rounds) - 1, gain / self.plan.eta),)
                 if self.cloud.decentred != cloud.decentred:
                     self._recentre(cloud)
 
-    def _attended(self, played: rounds.Played, rows: Rows, done: int) -> Cloud:
-        tracker, cloud = self.tracker, played.after
+    def _attended(self, tracker: Tracker, played: rounds.Played, rows: Rows, done: int) -> Cloud:
+        cloud = played.after
         if played.status == rounds.UNDEFINED:
             return tracker.excused(played.before, take(rows, slice(done, done + 1)))
         if played.status > rounds.UNDEFINED:

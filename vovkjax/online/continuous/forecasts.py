@@ -19,8 +19,9 @@ from vovkjax.results.mixture.scoring import unclipped
 from vovkjax.results.predictive import Components, Predictive
 from vovkjax.scores import squared_error
 from vovkjax.scores.families import view
+from vovkjax.target.devices import precision
 from vovkjax.target.forecast import _Forecast
-from vovkjax.target.programs import Program, precision
+from vovkjax.target.programs import Program
 from vovkjax.target.target import Target
 
 

@@ -18,9 +18,10 @@ from vovkjax.errors import DataError, ModelError
 from vovkjax.models import columns
 from vovkjax.models.bound import Bound
 from vovkjax.models.columns import Table
+from vovkjax.target.building import build
 from vovkjax.target.checks import check_indices, checked
 from vovkjax.target.forecast import require_separate_rows
-from vovkjax.target.target import Target, build
+from vovkjax.target.target import Target
 
 _TRIAL_ROWS = 13  # a length that a model's other axes seldom have
 _REMEMBERED = 2**16

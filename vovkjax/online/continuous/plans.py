@@ -23,7 +23,8 @@ from vovkjax.results.mixture.scoring import unclipped
 from vovkjax.scores import Score
 from vovkjax.scores.families import finite, points, view
 from vovkjax.scores.families.base import Family, is_static
-from vovkjax.target.programs import Program, precision
+from vovkjax.target.devices import precision
+from vovkjax.target.programs import Program
 from vovkjax.target.target import Target, execute
 
 _ON_PROBABILITY = (scores.log, scores.hellinger, scores.squared_probability)

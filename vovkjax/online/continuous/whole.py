@@ -20,7 +20,7 @@ from vovkjax.results.mixture.distribution import MixtureDistribution
 from vovkjax.results.mixture.scoring import entry_losses
 from vovkjax.scores import Score, custom
 from vovkjax.scores.families import points
-from vovkjax.target.programs import precision
+from vovkjax.target.devices import precision
 
 _DRAWS, _TOGETHER = 1024, 32
 _NEGLIGIBLE = 1e-7  # the total weight of the particles that may be left out

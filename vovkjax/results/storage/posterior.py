@@ -14,7 +14,9 @@ from vovkjax.results import export
 from vovkjax.results.calibration import Calibration
 from vovkjax.results.storage import archive, losses, marks, problem, shapes
 from vovkjax.target import views
-from vovkjax.target.target import Target, build
+from vovkjax.target.building import build
+from vovkjax.target.dividing import divided
+from vovkjax.target.target import Target
 
 _POINTS = 3
 _CALIBRATION = ("eta", "method", "level", "etas", "values", "names", "notes")
@@ -35,6 +37,7 @@ class Saved(NamedTuple):
 
 def save(path: archive.FilePath, saved: Saved) -> None:
     sample, target, calibration = saved.sample, saved.sample.target, saved.calibration
+    target.require_all_rows("A file holds them all, so it cannot be saved")
     shown = export.datasets(sample)
 
     def as_shown(group: str, names: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -86,7 +89,8 @@ def load(contents: Mapping[str, Any], model: Any, loss: Any) -> Saved:
     marks.require_sites(contents["sites"], target)
     target, z = _placed(contents, target)
     _require_values(contents, target, z.reshape(-1, target.dim))
-    target.program(views.density)  # As after a fit, the density is now frozen.
+    target = divided(target)
+    (target.block() if target.layout else target).program(views.density)  # frozen, as after a fit
     found, calibration = contents["diagnostics"], contents["calibration"]
     sample = Sample(
         target=target,
