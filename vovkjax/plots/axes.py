@@ -24,8 +24,8 @@ def require(value: Any, kind: type, figure: str, source: str) -> None:
 
 
 def axes_for(ax: Axes | None, size: tuple[float, float] = (6.4, 4.2)) -> Axes:
-    if np.size(ax) != 1:
-        raise ValueError(f"The figure needs one Axes, and ax holds {np.size(ax)}.")
+    if np.array(ax, object).size != 1:
+        raise ValueError(f"The figure needs one Axes, and ax holds {np.array(ax, object).size}.")
     return panels(ax, 1, size)[0]
 
 
@@ -37,8 +37,8 @@ def panels(ax: Any, count: int, size: tuple[float, float] = (3.2, 2.4)) -> np.nd
         for given in np.ravel(ax):
             if not isinstance(given, Axes):
                 raise TypeError(f"ax must hold Matplotlib Axes; got {type(given).__name__}.")
-        if np.size(ax) < count:
-            raise ValueError(f"The figure needs {count} Axes, and ax holds {np.size(ax)}.")
+        if np.array(ax, object).size < count:
+            raise ValueError(f"The figure needs {count} Axes, and ax holds {np.array(ax, object).size}.")
         return np.ravel(ax)[:count]
     import matplotlib.pyplot as plt
 

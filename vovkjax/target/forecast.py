@@ -15,9 +15,10 @@ from vovkjax.models.columns import refuse
 from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
 from vovkjax.target.checks import check_indices
+from vovkjax.target.execution import as_integers
 from vovkjax.target.losses import by_row
 from vovkjax.target.programs import precision
-from vovkjax.target.target import Target, as_integers
+from vovkjax.target.target import Target
 
 
 def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
