@@ -109,6 +109,7 @@ def test_both_processes_hold_the_same_draws(two_processes):
     first, second = two_processes
     np.testing.assert_array_equal(first["many"]["mean"], second["many"]["mean"])
     assert first["no seed"] is second["no seed"] is None
+    assert first["online no seed"] is second["online no seed"] is None
 
 
 @pytest.mark.slow
@@ -122,6 +123,9 @@ def test_both_processes_hold_the_same_draws(two_processes):
         ("groups", "rows in more than one process"),
         ("model", "differ in the prior or the loss"),
         ("seed", "the same seed"),
+        ("save", "cannot be saved"),
+        ("online gap", "Column 'y' has a missing value"),
+        ("online seed", "the same seed"),
     ],
 )
 def test_both_processes_refuse_together(two_processes, case, words):
@@ -133,7 +137,7 @@ def test_a_process_that_dies_ends_the_other(tmp_path):
     processes = started("die", tmp_path, 2)
     while not (tmp_path / "1").exists() and all(p.poll() is None for p in processes):
         time.sleep(0.2)
-    survivor, killed = finished(processes, 200)  # JAX's heartbeat gives up after 100 s.
+    survivor, killed = finished(processes, 200)  # The job's heartbeat gives up after 20 s.
     assert (tmp_path / "1").exists()
     assert killed == -9
     assert survivor != 0

@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,7 +15,12 @@ jax.config.update("jax_num_cpu_devices", 2 if job else 4)
 if job:
     address, rank = f"127.0.0.1:{job[0]}", int(job[1])
     jax.distributed.initialize(
-        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+        address,
+        2,
+        rank,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=20 if task == "die" else 100,
     )
 
 import numpy as np  # noqa: E402
@@ -32,11 +38,14 @@ def own(data):
     return {name: column[cut:] if rank else column[:cut] for name, column in data.items()}
 
 
-def message(model, data, **options):
+def refusal(call, *arguments, **options):
     try:
-        vj.fit(model, data, mesh=mesh, **options)
+        call(*arguments, **options)
     except (ValueError, RuntimeError) as error:
         return str(error)
+
+
+message = partial(refusal, vj.fit, mesh=mesh)
 
 
 def refusals():
@@ -45,8 +54,16 @@ def refusals():
         {"y": data["y"], "g": np.resize(list("abc" if rank else "ab"), len(data["y"]))}
     )
     fixed = {"beta": dist.Normal(), "sigma": 1.0}
+    post, gap = vj.fit(work.regression, data, mesh=mesh), data["y"] * (np.nan if rank else 1)
+    if rank:  # One process alone may look at a posterior.
+        post.summary(), post.predict(work.NEW).interval(0.9), post._repr_html_()
+    learner = partial(vj.Aggregator, work.regression, particles=256, mesh=mesh)
     return {
-        "gap": message(work.regression, data | {"y": data["y"] * (np.nan if rank else 1)}),
+        "save": refusal(post.save, output + ".nc"),
+        "online gap": refusal(learner().run, data | {"y": gap}),
+        "online seed": refusal(learner(seed=rank).run, data),
+        "online no seed": refusal(learner().run, data),
+        "gap": message(work.regression, data | {"y": gap}),
         "interact": message(work.centring, data),
         "default prior": message(vj.glm("y ~ g", "normal"), frame),
         "levels": message(vj.glm("y ~ g", "normal", prior=fixed), frame),

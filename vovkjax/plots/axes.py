@@ -37,8 +37,8 @@ def panels(ax: Any, count: int, size: tuple[float, float] = (3.2, 2.4)) -> np.nd
         for given in np.ravel(ax):
             if not isinstance(given, Axes):
                 raise TypeError(f"ax must hold Matplotlib Axes; got {type(given).__name__}.")
-        if np.array(ax, object).size < count:
-            raise ValueError(f"The figure needs {count} Axes, and ax holds {np.array(ax, object).size}.")
+        if np.size(ax) < count:
+            raise ValueError(f"The figure needs {count} Axes, and ax holds {np.size(ax)}.")
         return np.ravel(ax)[:count]
     import matplotlib.pyplot as plt
 

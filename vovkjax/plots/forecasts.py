@@ -75,7 +75,7 @@ def bands(
             curves, intervals = forecast.mean, [forecast.credible_interval(v) for v in levels]
         else:
             found = forecast.quantile([0.5, *((1 + s * v) / 2 for v in levels for s in (-1, 1))])
-            curves, intervals = found[:, 0], np.moveaxis(found[:, 1:].reshape(len(at), -1, 2), 1, 0)
+            curves, intervals = found[:, 0], [*found[:, 1:].reshape(len(at), -1, 2).swapaxes(0, 1)]
         shares = " and ".join(f"{100 * value:g}%" for value in levels)
         kind = f"{shares} {'credible' if of_mean else 'predictive'}"
         what = ("mean" if of_mean else "median") if label is None else str(label)
