@@ -35,7 +35,7 @@ def checked(target: Target) -> Target:
     gaps = {
         name: bad
         for name, column in target.bound.rows.items()
-        if column.dtype.kind == "f" and (bad := ~np.isfinite(column)).any()
+        if _may_have_gaps(column) and (bad := ~np.isfinite(column)).any()
     }
     for name, bad in gaps.items():
         column = target.bound.rows[name]
@@ -57,6 +57,11 @@ def checked(target: Target) -> Target:
             refuse_impossible(site, _called(target, site), *seen)
     check_indices(target, z, target.bound.rows)
     return target
+
+
+def _may_have_gaps(column: np.ndarray) -> bool:
+    """One pass that builds no array of the column's size."""
+    return column.dtype.kind == "f" and not np.isfinite(np.vdot(column, column))
 
 
 def refuse_impossible(site: str, column: str, *seen: np.ndarray) -> None:
