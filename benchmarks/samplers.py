@@ -2,13 +2,14 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 from numpyro.infer.hmc import hmc
-from numpyro.infer.util import initialize_model
+from numpyro.infer.util import initialize_model, potential_energy
 
 import vovkjax as vj
 
@@ -48,47 +49,53 @@ def _nuts_chain(info, warmup, draws, dense=True):
     return chain
 
 
-def _ahead(whole):
-    """A function of a key, compiled now, as a function of a seed."""
+def _in_lockstep(problem, whole):
+    """``whole(info, key)``, compiled now, as a function of a seed. The data are arguments, since a
+    large constant takes minutes to compile."""
+    model, arrays = problem.peer_model or problem.model, problem.data
+    info = initialize_model(jax.random.key(0), model, model_kwargs=arrays)
+
+    def on(data, key):
+        return whole(info._replace(potential_fn=partial(potential_energy, model, (), data)), key)
+
     with jax.default_matmul_precision("highest"):
-        program = jax.jit(whole).lower(jax.random.key(0)).compile()
-    return lambda seed: jax.device_get(program(jax.random.key(seed)))
+        program = jax.jit(on).lower(arrays, jax.random.key(0)).compile()
+    return lambda seed: jax.device_get(program(arrays, jax.random.key(seed)))
 
 
-def numpyro_vectorised(problem, chains):
-    """Dense NUTS with its chains in lockstep."""
-    info = _potential(problem)
+def numpyro_vectorised(problem, chains, warmup, dense=True):
+    """NUTS with its chains in lockstep."""
 
-    def prepare(warmup, draws):
-        chain = jax.vmap(_nuts_chain(info, warmup, draws))
-        return _ahead(lambda key: chain(jax.random.split(key, chains)))
+    def whole(info, key):
+        chain = _nuts_chain(info, warmup, ESS // chains, dense)
+        return jax.vmap(chain)(jax.random.split(key, chains))
 
-    return prepare
+    return _in_lockstep(problem, whole)
 
 
-def blackjax_chees(problem, chains):
-    """BlackJAX's ChEES adaptation, and the jittered HMC that it tunes."""
+def blackjax_chees(problem, chains, warmup):
+    """BlackJAX's ChEES adaptation with a diagonal metric, and the jittered HMC that it tunes."""
     import blackjax
     import optax
 
-    info = _potential(problem)
+    def whole(info, key):
+        def log_density(z):
+            return -info.potential_fn(z)
 
-    def log_density(z):
-        return -info.potential_fn(z)
-
-    def whole(warmup, draws, key):
         keys = jax.random.split(key, 3)
         starts = jax.tree.map(
             lambda z: 0.01 * jax.random.normal(keys[0], (chains, *z.shape)), info.param_info.z
         )
-        adaptation = blackjax.chees_adaptation(log_density, chains)
+        adaptation = blackjax.chees_adaptation(
+            log_density, chains, mass_matrix_estimation="diagonal"
+        )
         (states, tuned), _ = adaptation.run(keys[1], starts, 1e-3, optax.adam(0.05), warmup)
         step = jax.vmap(blackjax.dhmc(log_density, **tuned).step)
         advance = lambda states, keys: (states := step(keys, states)[0], states.position)  # noqa: E731
-        z = jax.lax.scan(advance, states, jax.random.split(keys[2], (draws, chains)))[1]
+        z = jax.lax.scan(advance, states, jax.random.split(keys[2], (2 * ESS // chains, chains)))[1]
         return jax.vmap(jax.vmap(info.postprocess_fn), 1)(z)
 
-    return lambda warmup, draws: _ahead(lambda key: whole(warmup, draws, key))
+    return _in_lockstep(problem, whole)
 
 
 def numpyro_nuts(problem, dense=True):

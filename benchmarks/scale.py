@@ -1,7 +1,7 @@
 """Many rows and many parameters: ``python -m benchmarks.scale [growth] [hierarchy] [device]``.
 
-``device`` compares with samplers that run their chains in lockstep, on whatever JAX offers. It
-takes 10⁶ × 100 on an accelerator, and 100,000 × 50 on a CPU.
+``device`` sets the time of a draw beside the device's rate in matrix products, on 100,000 × 50 for a
+CPU. On an accelerator it takes 10⁶ × 100, and compares with samplers that run chains in lockstep.
 """
 
 import json
@@ -20,6 +20,13 @@ import vovkjax as vj
 from benchmarks import samplers
 from benchmarks.problems import Problem, simulated
 from benchmarks.published import logistic
+
+LOCKSTEP = [
+    (samplers.blackjax_chees, 64, 150),
+    (samplers.blackjax_chees, 16, 150),
+    (samplers.blackjax_chees, 32, 300),
+    (samplers.numpyro_vectorised, 16, 300),
+]
 
 
 def timed(call, *arguments, **options):
@@ -86,35 +93,48 @@ def hierarchy():
 def product_rate():
     """Floating-point operations a second, in square float32 products at full precision."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    square, product = jnp.ones((size, size)), jax.jit(lambda a: jnp.dot(a, a, precision="highest"))
+    square = jax.random.normal(jax.random.key(0), (size, size))
+    product = jax.jit(lambda a: jnp.dot(a, a, precision="highest"))
     return 2 * size**3 / min(timed(product, square)[0] for _ in range(6))
 
 
 def device():
-    from benchmarks.run import measure
+    from benchmarks.run import disagreement, measure
 
     on_cpu = jax.default_backend() == "cpu"
-    (n, d), chains = ((100_000, 50), 8) if on_cpu else ((10**6, 100), 64)
-    problem = Problem(logistic, simulated(n, d, 0.9), 5)
-    ours = samplers.ours(problem)
-    ours(100)
-    seconds, draws = timed(ours, 0)
-    each, rate = seconds / draws["beta"][..., 0].size, product_rate()
+    n, d = (100_000, 50) if on_cpu else (10**6, 100)
+    data, rate = simulated(n, d, 0.9), product_rate()
+    print(f"device: {jax.devices()[0].device_kind}, {rate / 1e9:,.0f} GFLOP/s; {n:,} × {d}")
+
+    def fit(ess):
+        seconds, post = timed(vj.fit, logistic, data, ess=ess, seed=0, progress=False)
+        return seconds, post.draws["beta"][..., 0].size
+
+    first, more = fit(samplers.ESS)[0], samplers.ESS * (4 if on_cpu else 25)
+    short, long = (min(fit(ess) for _ in range(3)) for ess in (samplers.ESS, more))
+    whole, further = short[0] / short[1], (long[0] - short[0]) / (long[1] - short[1])
+    least = 2 * n * d / rate
     print(
-        f"device, {jax.devices()[0].device_kind}, {n:,} × {d}: {1e6 * each:.0f} µs a draw; "
-        f"its one product would take {2e6 * n * d / rate:.0f} µs at the measured "
-        f"{rate / 1e9:.0f} GFLOP/s, which is a share of {2 * n * d / rate / each:.0%}",
+        f"device: first fit {first:.1f} s, later {short[0]:.2f} s. A draw's one product would take "
+        f"{1e6 * least:.1f} µs: {least / whole:.0%} of the fit's {1e6 * whole:.1f} µs a draw, and "
+        f"{least / further:.0%} of each further draw's {1e6 * further:.1f} µs",
         flush=True,
     )
-    if on_cpu and "--peers" not in sys.argv:  # They take many minutes there.
+    if on_cpu:  # Chains in lockstep take many minutes there, and benchmarks.run has its peers.
         return
-    own = measure(ours, 1).rate
-    for peer in (samplers.numpyro_vectorised, samplers.blackjax_chees):
-        theirs = measure(peer(problem, chains)(300, samplers.ESS // chains), 0).rate
-        print(f"device: ESS/s {own:.0f}, {peer.__name__} {theirs:.0f}; {own / theirs:.1f}× (5×)")
+    problem = Problem(logistic, data, 5)
+    own = sorted(measure(samplers.ours(problem), seed) for seed in range(3))[1]
+    for peer, chains, warmup in LOCKSTEP:
+        theirs = measure(peer(problem, chains, warmup), 0)
+        print(
+            f"device: {peer.__name__}, {chains} chains, {warmup} warm-up: ESS {theirs.ess:.0f}, "
+            f"{theirs.rate:.0f} a second against {own.rate:.0f}; {own.rate / theirs.rate:.1f}× "
+            f"(target 5×); gap {disagreement(own, theirs):.1f} se",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     parts = {"growth": growth, "hierarchy": hierarchy, "device": device}
-    for name in [name for name in sys.argv[1:] if name != "--peers"] or parts:
+    for name in sys.argv[1:] or parts:
         fit_and_predict(int(name)) if name.isdigit() else parts[name]()

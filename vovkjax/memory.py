@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 
 def _budget() -> float:
@@ -27,3 +32,15 @@ def require(size: float, what: str, remedy: str) -> None:
             f"{BUDGET / 2**30:.3g} GiB. {remedy} Or set the environment variable VOVKJAX_MEMORY "
             "to a larger number of GiB."
         )
+
+
+def copied(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """A copy in C order. On a GPU, one thread would take longer over it than the sampling does."""
+    threads = min(values.nbytes >> 24, os.cpu_count() or 1, 8)
+    if threads < 2:
+        return values.astype(dtype, order="C")
+    copy = np.empty(values.shape, dtype)
+    with ThreadPoolExecutor(threads) as pool:
+        parts = np.array_split(copy, threads), np.array_split(values, threads)
+        list(pool.map(partial(np.copyto, casting="unsafe"), *parts))
+    return copy

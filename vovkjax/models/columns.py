@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vovkjax import memory
 from vovkjax.errors import DataError
 
 _NUMBER = (Real, Decimal, np.bool_)
@@ -197,7 +198,7 @@ def numbers(name: str, column: Any, *, copy: bool = True) -> np.ndarray:
         raise DataError(f"Column {name!r} has dtype {values.dtype}. Real numbers are needed.")
     whole = values.dtype.kind == "i" or values.dtype.kind == "u" and values.max(initial=0) < 2**63
     dtype = bool if values.dtype == bool else np.int64 if whole else np.float64
-    return values.astype(dtype, order="C" if copy else "K", copy=copy)
+    return memory.copied(values, dtype) if copy else values.astype(dtype, copy=False)
 
 
 def as_if_exact(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:

@@ -17,6 +17,7 @@ from vovkjax.options import generator
 from vovkjax.target import peers
 
 AXIS = "devices"
+_NARROW = {"f": np.float32, "i": np.int32}
 _TURN = threading.Lock()  # Two programs with collectives would each wait for the other's devices.
 
 
@@ -119,6 +120,15 @@ def put(tree: Any, mesh: Mesh | None) -> Any:
         return jax.make_array_from_callback(leaf.shape, whole(mesh), leaf.__getitem__)
 
     return jax.tree.map(copied, tree)
+
+
+def put_or_round(arrays: dict[str, np.ndarray], exact: dict[str, jax.Array] | None) -> Any:
+    """The arrays on the default device. If a GPU holds many numbers in float64 already, it rounds
+    them far faster than the host can round and send them."""
+    if exact is None or platform() != "gpu" or sum(x.size for x in arrays.values()) < 10**7:
+        return jax.device_put(arrays)
+    with jax.enable_x64(True):
+        return {name: x.astype(_NARROW.get(x.dtype.kind, x.dtype)) for name, x in exact.items()}
 
 
 def share_out(points: Any, mesh: Mesh | None) -> Any:

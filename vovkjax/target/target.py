@@ -21,7 +21,7 @@ from vovkjax.models.bound import Bound
 from vovkjax.models.run import Run
 from vovkjax.target import peers, views
 from vovkjax.target.density import Density, Operands
-from vovkjax.target.devices import Devices, fill, precision, put
+from vovkjax.target.devices import Devices, fill, precision, put, put_or_round
 from vovkjax.target.execution import WEIGHT, execute, structure_of, traced_arrays
 from vovkjax.target.layout import Layout, place_arrays, place_offsets
 from vovkjax.target.losses import by_row, scores_by_site
@@ -217,7 +217,8 @@ class Target:
         """The traced arrays, whole, where :meth:`evaluate` runs."""
         if self.dtype not in self._on_device:
             with precision(self.dtype, on_host=self.devices is not None):
-                self._on_device[self.dtype] = jax.device_put(self.host_arrays)
+                exact = self._on_device.get(np.float64)
+                self._on_device[self.dtype] = put_or_round(self.host_arrays, exact)
         return self._on_device[self.dtype]
 
     @cached_property
