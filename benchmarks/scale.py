@@ -1,7 +1,7 @@
 """Many rows and many parameters: ``python -m benchmarks.scale [growth] [hierarchy] [device]``.
 
-``device`` sets the time of a draw beside the device's rate in matrix products, on 100,000 × 50 for a
-CPU. On an accelerator it takes 10⁶ × 100, and compares with samplers that run chains in lockstep.
+``device`` sets the time of a draw beside the device's rate in matrix products. A CPU takes
+100,000 × 50. An accelerator takes 10⁶ × 100, and also times samplers that run chains in lockstep.
 """
 
 import json

@@ -1,9 +1,10 @@
 """What a fit promises apart from its numbers: seeds, compilation, precision, progress, exports."""
 
 import _thread
-import signal
 import subprocess
 import sys
+from signal import SIGINT, default_int_handler
+from signal import signal as set_handler
 
 import arviz as az
 import jax
@@ -155,7 +156,7 @@ def test_progress_is_shown_on_request_and_a_run_can_be_interrupted(capsys, monke
     assert capsys.readouterr().err == ""
     expected = vj.fit(line, DATA, seed=0, progress=True).draws["beta"]
     assert "sampling by hmc" in capsys.readouterr().err
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    set_handler(SIGINT, default_int_handler)  # A background job ignores it.
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Progress, "advance", lambda _, steps: steps > 50 and _thread.interrupt_main())
         vj.fit(line, DATA, ess=10**6, seed=0)
