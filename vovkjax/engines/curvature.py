@@ -1,27 +1,37 @@
-"""Accurate derivatives of the loss, by differences of programs that are already compiled."""
+"""Accurate derivatives of the loss, mostly by differences of programs that are already compiled."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
 from vovkjax import memory
 from vovkjax.engines.frame import Frame
-from vovkjax.target import views
+from vovkjax.engines.search import thinned
+from vovkjax.target.bends import bends, row_slopes
 from vovkjax.target.target import Target
 
 _STEP = 3e-4  # in standard deviations; central differences are then good to about 1e-8
 _OVERWHELMING = 1e40  # times eta, which leaves the prior no say
 
-Gradients = Callable[[np.ndarray], np.ndarray]
+
+@dataclass(frozen=True)
+class Gradients:
+    """Points -> the gradients of the target's log density, over ``divisor``."""
+
+    target: Target
+    divisor: float = 1.0
+
+    def __call__(self, z: np.ndarray) -> np.ndarray:
+        return self.target.value_and_grad(z)[1] / self.divisor
 
 
 def loss_gradients(target: Target) -> Gradients:
     """Points -> the gradients of −eta · summed loss."""
-    alone = target.at(target.eta * _OVERWHELMING)
-    return lambda z: alone.value_and_grad(z)[1] / _OVERWHELMING
+    return Gradients(target.at(target.eta * _OVERWHELMING), _OVERWHELMING)
 
 
 def jacobian(fn: Callable[[np.ndarray], np.ndarray], frame: Frame) -> np.ndarray:
@@ -42,9 +52,13 @@ def row_gradients(target: Target, frame: Frame) -> Iterator[tuple[slice, np.ndar
         yield slice(count), jacobian(target.loss_matrix, frame)
         return
     for start in range(0, count, target.layout.length):
-        block = target.block(start)
-        width = block.width(min(1 << (2 * target.dim - 1).bit_length(), 256))
-        gradients = jacobian(partial(block.evaluate, views.losses, width=width), frame)
+        block = replace(target.block(start), devices=None)
+        try:
+            gradients = row_slopes(block, *frame)
+        except TypeError:  # A custom_vjp in the model has no forward derivative.
+            gradients = jacobian(block.loss_matrix, frame)
+        if not np.isfinite(gradients).all():
+            gradients = jacobian(block.loss_matrix, frame)
         yield slice(start, start + block.terms), gradients[: count - start]
 
 
@@ -69,7 +83,9 @@ def unit_products(target: Target, frame: Frame) -> np.ndarray:
 
 def hessian(gradients: Gradients, frame: Frame) -> np.ndarray:
     """Minus the Hessian, in the frame's coordinates."""
-    whitened = -frame.scale.T @ jacobian(gradients, frame)
+    bent = bends(gradients.target, *frame)
+    slopes = jacobian(gradients, frame) if bent is None else bent / gradients.divisor
+    whitened = -frame.scale.T @ slopes
     return (whitened + whitened.T) / 2
 
 
@@ -100,6 +116,10 @@ def smoothness(target: Target, frame: Frame) -> str:
     for declared in ("flat", "kinked"):
         if declared in target.smoothness:
             return declared
+    if target.dear and (small := thinned(target, np.random.default_rng(0))) is not target:
+        wider = Frame(frame.mean, frame.scale * np.sqrt(target.terms / small.terms))
+        if smoothness(small, wider) == "smooth":
+            return "smooth"
     direction = np.cos(np.arange(target.dim) + 0.5)
     direction = frame.scale @ direction / np.linalg.norm(direction)
     line = frame.mean + np.linspace(-1.5, 1.4, 32)[:, None] * direction

@@ -18,6 +18,7 @@ from vovkjax.engines.frame import Frame
 from vovkjax.engines.newton import NoPosterior, climb, describe
 from vovkjax.engines.progress import Progress
 from vovkjax.engines.search import find_modes, first_mode, thinned
+from vovkjax.target.programs import one_blas_thread
 from vovkjax.target.start import starting_point
 from vovkjax.target.target import Target
 
@@ -74,7 +75,8 @@ class Minimum:
     def meat(self) -> np.ndarray:
         """Σ g gᵀ over the independent units, g being the gradient of eta · a unit's loss in the
         frame's coordinates. It is the sandwich covariance there, and its trace is eta·tr(H⁻¹J)."""
-        return self.target.eta**2 * curvature.unit_products(self.target, self.frame)
+        with one_blas_thread():
+            return self.target.eta**2 * curvature.unit_products(self.target, self.frame)
 
     def at(self, eta: float) -> Minimum:
         """The same minimiser, with the scale for another eta."""

@@ -14,6 +14,7 @@ from vovkjax.engines.frame import Frame
 from vovkjax.engines.lbfgs import ascend
 from vovkjax.engines.wide import shaped
 from vovkjax.errors import ModelError
+from vovkjax.target.bends import bends
 from vovkjax.target.names import coordinate_names
 from vovkjax.target.target import Target
 
@@ -98,19 +99,11 @@ def _rescale(
     target: Target, z: np.ndarray, gradient: np.ndarray, scale: np.ndarray, spacing: float
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """A scale that whitens the Hessian, the gradient, and whether the old scale nearly did."""
-    dim, offsets = len(z), spacing * scale.T
-    fine = spacing == _FINE
-    values, gradients = target.value_and_grad(
-        z + offsets if fine else np.concatenate([z + offsets, z - offsets])
-    )
-    inside = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
-    gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
-    gradients = np.where(inside[:, None], gradients, gradient)
-    behind = gradient if fine else gradients[dim:]
-    hessian = (behind - gradients[:dim]) @ scale / (spacing if fine else 2 * spacing)
-    # A wall within reach calls for a shorter axis; one on a single side is a mode on an edge.
-    walls = (~inside).reshape(-1, dim)
-    hessian += np.diag(4.0 * walls.all(axis=0) + 1.0 * walls.any(axis=0))
+    fine, gradient = spacing == _FINE, np.nan_to_num(gradient, posinf=0, neginf=0)
+    if fine and (bent := bends(target, z, scale)) is not None:
+        hessian = -scale.T @ bent
+    else:
+        hessian, gradient = _differenced(target, z, gradient, scale, spacing)
     hessian = np.clip(np.nan_to_num(hessian), -1e150, 1e150)
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     curvatures = np.abs(curvatures)
@@ -118,7 +111,6 @@ def _rescale(
         curvatures = np.maximum(curvatures, 1e-7 * max(curvatures.max(), 1e3))
     else:
         curvatures = np.clip(curvatures, 1 / 16, 16)
-        gradient = gradients.mean(axis=0)
     return (
         scale @ axes / np.sqrt(curvatures),
         gradient,
@@ -126,10 +118,32 @@ def _rescale(
     )
 
 
+def _differenced(
+    target: Target, z: np.ndarray, gradient: np.ndarray, scale: np.ndarray, spacing: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Minus the whitened Hessian, and the gradient, which a coarse spacing smooths."""
+    dim, offsets, fine = len(z), spacing * scale.T, spacing == _FINE
+    values, gradients = target.value_and_grad(
+        z + offsets if fine else np.concatenate([z + offsets, z - offsets])
+    )
+    inside = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
+    gradients = np.where(inside[:, None], gradients, gradient)
+    behind = gradient if fine else gradients[dim:]
+    hessian = (behind - gradients[:dim]) @ scale / (spacing if fine else 2 * spacing)
+    # A wall within reach calls for a shorter axis; one on a single side is a mode on an edge.
+    walls = (~inside).reshape(-1, dim)
+    hessian += np.diag(4.0 * walls.all(axis=0) + 1.0 * walls.any(axis=0))
+    return hessian, gradient if fine else gradients.mean(axis=0)
+
+
 def _line_search(
     target: Target, z: np.ndarray, value: float, gradient: np.ndarray, step: np.ndarray
 ) -> tuple[np.ndarray, float, np.ndarray]:
     """The best of many multiples of ``step``, tried a batch at a time; or no move."""
+    if target.dear:  # A good Newton step gains half of what the slope promises.
+        (reached,), (slope,) = target.value_and_grad((z + step)[None])
+        if 0.3 * (gradient @ step) < reached - value < 0.7 * (gradient @ step):
+            return z + step, reached, slope
     for multiples in _STEPS.reshape(-1, target.batch(32)):
         points = z + multiples[:, None] * step
         values, gradients = target.value_and_grad(points)
@@ -142,6 +156,8 @@ def _line_search(
 def _is_quadratic(target: Target, frame: Frame, value: float) -> bool:
     """Whether the log density falls by about ½ at one standard deviation, as it should."""
     axes = frame.scale.T[np.linspace(0, len(frame.mean) - 1, target.batch(32) // 2).astype(int)]
+    if target.dear:  # The stiffest axis may be too short. One that is too long shows in their sum.
+        axes = np.stack([axes[-1], frame.scale.sum(axis=1) / np.sqrt(len(frame.mean))])
     ends = target.value_and_grad(frame.mean + np.concatenate([axes, -axes]))[0]
     fall = value - ends.reshape(2, -1).mean(axis=0)
     return bool(np.all((fall > 0.02) & (fall < 10)))

@@ -156,6 +156,9 @@ def approximation(target: Target, modes: Sequence[Frame]) -> Approximation | str
     kind = "flat" if not modes else curvature.smoothness(target, modes[0]) if target.eta else ""
     if kind == "flat":
         return "the loss is piecewise constant, so it has no curvature"
+    near = kind == "smooth" and not target.decentred
+    if near and (frame := curvature.polish(curvature.Gradients(target), modes[0])):
+        return Approximation(target, frame)
     ascend = partial(climb, tolerance=1e-3, kinked=kind == "kinked")
     mode = ascend(target, modes[0])
     if target.decentred:  # A funnel has no mode when centred, and then stays as it is.
@@ -165,7 +168,7 @@ def approximation(target: Target, modes: Sequence[Frame]) -> Approximation | str
         centred = ascend(target.without_decentring(), start, limit=30)
         if centred.settled and start.radius(centred.frame.mean) < 3 + target.dim**0.5:
             target, mode = target.without_decentring(), centred
-    exact = curvature.polish(lambda z: target.value_and_grad(z)[1], mode.frame)
+    exact = curvature.polish(curvature.Gradients(target), mode.frame)
     if exact is None and not mode.settled:
         return "the posterior's mode could not be located"
     return Approximation(target, exact or mode.frame)

@@ -86,6 +86,11 @@ class Target:
         return bool(self.layout and self.layout.scattered)
 
     @property
+    def dear(self) -> bool:
+        """Whether a batch of points costs so much more than one that further programs pay."""
+        return self.layout is not None and fill() == 1
+
+    @property
     def scores(self) -> dict[str, scores.Score]:
         return scores_by_site(self.loss, self.structure.observed)
 
@@ -280,7 +285,7 @@ class Target:
 
     def parts(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density of :meth:`prior_draws`, and the unnormalised log posterior."""
-        width = self.batch(32 if self.layout and fill() == 1 else 128 * fill())
+        width = self.batch(32 if self.dear else 128 * fill())
         log_base, log_density = in_blocks(self.compile(_parts), width, z)
         return log_base.astype(np.float64), log_density.astype(np.float64) + self.shift
 
@@ -288,7 +293,8 @@ class Target:
         return self.parts(z)[1]
 
     def value_and_grad(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, gradients = in_blocks(self.compile(_value_and_grad), self.batch(32), z)
+        width = 1 if self.dear and len(z) <= 4 else self.batch(32)
+        values, gradients = in_blocks(self.compile(_value_and_grad), width, z)
         return values + self.shift, gradients
 
     def losses(self, z: np.ndarray) -> np.ndarray:
