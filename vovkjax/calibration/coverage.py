@@ -96,8 +96,10 @@ class _Particles(NamedTuple):
 
     def shares(self, eta: float) -> tuple[np.ndarray, np.ndarray]:
         """Each bootstrap's posterior mass below each estimate, and its effective sample size."""
-        weights = self.base - np.float32(eta) * self.losses
-        weights = np.exp(weights - weights.max(axis=1, keepdims=True))
+        weights = self.losses * np.float32(-eta)
+        weights += self.base
+        weights -= weights.max(axis=1, keepdims=True)
+        np.exp(weights, out=weights)
         total = weights.sum(axis=1)
         below = weights @ self.below if self.below.ndim == 2 else weights[:, None] @ self.below
         ess = total**2 / np.einsum("bp,bp->b", weights, weights)
@@ -153,8 +155,10 @@ def _scores(
 def _summed(target: Target, z: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The summed loss under each row of ``weights``, at each point, less its least."""
     blocks = np.array_split(z, -(-len(z) * weights.shape[1] // 2**22))
-    return _from_least(np.hstack([weights @ target.loss_matrix(block).T for block in blocks]))
+    centre, weights = target.loss_matrix(z[:1]), weights.astype(np.float32)
+    excesses = ((target.loss_matrix(block) - centre).astype(np.float32) for block in blocks)
+    return _from_least(np.hstack([weights @ excess.T for excess in excesses]))
 
 
 def _from_least(losses: np.ndarray) -> np.ndarray:
-    return (losses - losses.min(axis=1, keepdims=True)).astype(np.float32)
+    return (losses - losses.min(axis=1, keepdims=True)).astype(np.float32, copy=False)

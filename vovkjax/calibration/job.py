@@ -43,7 +43,7 @@ class Job:
 
     @cached_property
     def minimum(self) -> Minimum:
-        return follow(self.target, self.rng, self.modes)
+        return follow(self.target, self.rng, self.modes, precision=0.1)
 
     @property
     def flat(self) -> bool:

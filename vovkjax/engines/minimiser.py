@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -126,11 +127,15 @@ def minimise(
 
 
 def follow(
-    target: Target, rng: np.random.Generator, modes: Sequence[Frame] | None = None
+    target: Target,
+    rng: np.random.Generator,
+    modes: Sequence[Frame] | None = None,
+    precision: float = 0.0,
 ) -> Minimum:
     """The best minimiser that the posterior's ``modes`` lead to. By default they are searched for.
 
-    Eta must be positive. It decides only which modes are tried, and what counts as a tie.
+    Eta must be positive. It decides only which modes are tried, and what counts as a tie. Among
+    kinks, the descent may stop once it moves by less than ``precision`` standard deviations.
     """
     if "flat" in target.smoothness:
         return Minimum(target, Frame(np.zeros(target.dim), np.eye(target.dim)), "flat", _FLAT)
@@ -138,7 +143,7 @@ def follow(
         modes = [mode.frame for mode in find_modes(target, rng, Progress(False)).found]
     if len(modes) > _CANDIDATES:
         modes = sorted(modes, key=lambda frame: target.losses(frame.mean).sum())[:_CANDIDATES]
-    found = [_descend(target, frame) for frame in modes]
+    found = [_descend(target, frame, precision) for frame in modes]
     best, *others = sorted(found, key=lambda one: one.loss) if len(found) > 1 else found
     if best.trouble or not (others := [m for m in others if best.frame.radius(m.z) > 1]):
         return best
@@ -150,7 +155,7 @@ def follow(
     return replace(best, rival=others[0].z if close else None)
 
 
-def _descend(target: Target, mode: Frame) -> Minimum:
+def _descend(target: Target, mode: Frame, precision: float) -> Minimum:
     gradients = curvature.loss_gradients(target)
     if "kinked" not in target.smoothness and (frame := curvature.polish(gradients, mode)):
         return _smooth(target, frame)
@@ -158,7 +163,7 @@ def _descend(target: Target, mode: Frame) -> Minimum:
     if kind == "flat":
         return Minimum(target, mode, kind, _FLAT)
     if kind == "kinked":
-        return _descend_kinks(target, mode)
+        return _descend_kinks(target, mode, precision)
     path = [mode, *_path(target, mode, 100, range(1, 4))]
     found, boost = path, 1e3
     trouble = None if _shrinks(path) else _unidentified(target, mode)
@@ -191,10 +196,15 @@ def _smooth(target: Target, frame: Frame) -> Minimum:
     return Minimum(target, frame, "smooth")
 
 
-def _descend_kinks(target: Target, mode: Frame) -> Minimum:
+def _descend_kinks(target: Target, mode: Frame, precision: float) -> Minimum:
     if "kinked" not in target.smoothness:
         mode = climb(target, mode, kinked=True).frame
-    path = [mode, *_path(target, mode, 10, range(1, 9), kinked=True)][::2]
+    path = [mode]
+    for colder in islice(_path(target, mode, 10, range(1, 9), kinked=True), 1, None, 2):
+        path.append(colder)
+        earlier, *later = np.linalg.norm(np.diff(mode.whiten(_means(path[-3:])), axis=0), axis=1)
+        if later and later[0] < min(precision, 0.3 * earlier):
+            break
     frame = Frame(path[-1].mean, mode.scale)
     trouble = _unidentified(target, mode) or _escape(target, path)
     if trouble or (scale := curvature.smoothed(target, frame)) is None:
@@ -235,7 +245,7 @@ def _singular(target: Target, mode: Frame, axis: np.ndarray) -> Trouble:
 
 def _escape(target: Target, path: Sequence[Frame]) -> Trouble | None:
     """Whether the mode goes on moving as eta grows, and if so whether its value does."""
-    z = np.stack([frame.mean for frame in path[-3:]])
+    z = _means(path[-3:])
     around = z[-1] + 1e-3 * np.vstack([path[0].scale.T, -path[0].scale.T])
     if not np.isfinite(target.value_and_grad(around)[0]).all():
         return _boundary(target, z[-1], "the finite losses")
@@ -248,6 +258,10 @@ def _escape(target: Target, path: Sequence[Frame]) -> Trouble | None:
     if later <= 0.2 * earlier:
         return _boundary(target, z[-1], "the prior's support")
     return runaway(target, steps[-1])
+
+
+def _means(path: Sequence[Frame]) -> np.ndarray:
+    return np.stack([frame.mean for frame in path])
 
 
 def _boundary(target: Target, z: np.ndarray, of: str) -> Trouble:
