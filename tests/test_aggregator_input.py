@@ -168,3 +168,19 @@ def test_levels_and_classes_that_one_row_cannot_show():
     listed.update(row | {"g": ["c"], "y": [0]})
     with pytest.raises(vj.DataError, match="'d'"):
         listed.update(row | {"g": ["d"]})
+
+
+@pytest.mark.slow
+def test_groups_go_on_from_a_posterior_and_through_its_file(tmp_path):
+    import statsmodels.api as sm
+
+    rng, who = np.random.default_rng(0), np.arange(240) % 12
+    x, y = rng.standard_normal((2, 12))[:, who] + 0.5 * rng.standard_normal((2, 240))
+    frame = pd.DataFrame({"x": x, "y": y, "who": who})
+    model = vj.glm("y ~ x", "normal", prior={"beta": PRIOR, "sigma": 1.0}, groups="who")
+    vj.fit(model, frame[:30], seed=0).save(tmp_path / "start.nc")
+    going = vj.Aggregator(vj.load(tmp_path / "start.nc", model), seed=0)
+    going.run(frame[30:].astype({"who": float}))
+    options = {"groups": who, "use_correction": False}
+    expected = sm.OLS(y, sm.add_constant(x)).fit(cov_type="cluster", cov_kwds=options).bse
+    np.testing.assert_allclose(going.posterior().summary()["sandwich_sd"], expected, rtol=1e-4)

@@ -273,3 +273,26 @@ def test_an_interval_that_the_prior_holds_far_away_does_not_cover(conjugate):
     X, y = conjugate[0]["X"], conjugate[0]["y"]
     check = vj.laplace.check(vj.fit(linear, {"X": X, "y": y + 30 * X[:, 0]}, seed=0))
     assert check.coverage["beta[0]"] < 0.01 and "beta[0]" in check.notes[0]
+
+
+@pytest.mark.slow
+def test_laplace_centres_effects_that_the_data_pin_down():
+    def model(g, y):
+        mu = numpyro.sample("mu", dist.Normal(0, 3))
+        tau = numpyro.sample("tau", dist.HalfNormal(2))
+        a = numpyro.sample("a", dist.Normal(mu, tau).expand([7]).to_event(1))
+        numpyro.sample("y", dist.Normal(a[g], 1), obs=y)
+
+    rng, g, each = np.random.default_rng(0), np.arange(7).repeat(600), 600
+    y = rng.standard_normal(7)[g] + rng.standard_normal(len(g))
+    means, taus = y.reshape(7, each).mean(axis=1), np.linspace(0.01, 10, 1000)
+    joint = [
+        stats.multivariate_normal.logpdf(means, cov=9 + (tau**2 + 1 / each) * np.eye(7))
+        for tau in taus
+    ] + stats.halfnorm.logpdf(taus, scale=2)
+    within = stats.norm.logpdf(y - means[g]).sum() + 7 * np.log(2 * np.pi / each) / 2
+    log_z = within + np.logaddexp.reduce(joint) + np.log(taus[1] - taus[0])
+    found = vj.laplace.fit(model, {"g": g, "y": y})
+    assert "a[0]" in found.names
+    # Laplace's error for a scale seen through seven values is of order 1/7.
+    assert found.log_normalizer == pytest.approx(log_z, abs=0.3)

@@ -176,3 +176,16 @@ def test_tempered_leaves_the_jacobian_alone_and_checks_counts():
     assert energies[0] - energies[1] == pytest.approx(truth[1] - truth[0], abs=1e-4)
     with pytest.raises(vj.DataError, match="row 1"):
         run_numpyro(NUTS(vj.tempered(counts, "brier", 1)), y=np.array([1, 2.5]))
+
+
+def test_a_correlation_matrix_is_no_index_out_of_range():
+    def model(g, y):
+        root = numpyro.sample("root", dist.LKJCholesky(2, 2.0))
+        v = numpyro.sample("v", dist.Normal(jnp.zeros(3), 1))
+        numpyro.sample("y", dist.Normal(v[g] * root[1, 1], 1), obs=y)
+
+    data = {"g": np.array([0, 1, 2, 1]), "y": np.arange(4.0)}
+    found = vj.potential(model, data, loss="log", eta=1)
+    assert np.isfinite(found.potential_fn(found.init_params))
+    with pytest.raises(vj.DataError, match="'g' has 3 in row 2"):
+        vj.potential(model, data | {"g": data["g"] + 1}, loss="log", eta=1)

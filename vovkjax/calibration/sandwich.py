@@ -14,8 +14,8 @@ from vovkjax.results.calibration import Calibration
 
 _AROUND = 2.0 ** np.linspace(-3, 3, 13)
 _PERFECT = (
-    "The model can fit every row perfectly, as when classes are separated, so the data show no "
-    "sampling error for eta to match. Give eta as a number."
+    "The model can fit every row perfectly, as when classes are separated or each row has its own "
+    "effect, so the data show no sampling error for eta to match. Give eta as a number."
 )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from vovkjax.calibration.choose import prepared
 from vovkjax.display import card
 from vovkjax.engines import curvature
+from vovkjax.engines.centring import forms
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.minimiser import Minimum, minimise
 from vovkjax.engines.newton import climb
@@ -161,6 +162,10 @@ def approximation(target: Target, modes: Sequence[Frame]) -> Approximation | str
         return Approximation(target, frame)
     ascend = partial(climb, tolerance=1e-3, kinked=kind == "kinked")
     mode = ascend(target, modes[0])
+    if target.decentred:  # Where the data pin a site down, its decentred form is a curved ridge.
+        form, (shape,) = next(forms(target, modes[:1], np.random.default_rng(0), Progress(False)))
+        if form is not target and (pinned := ascend(form, shape)).settled:
+            target, mode = form, pinned
     if target.decentred:  # A funnel has no mode when centred, and then stays as it is.
         start = Frame(
             target.centred(mode.frame.mean[None])[0], curvature.jacobian(target.centred, mode.frame)

@@ -26,6 +26,7 @@ class Bound:
         encode_outcome: ``encode_outcome(site, y)`` turns outcomes as users hold them, class
             labels included, into numbers.
         groups: each row's independent unit as a code from 0, where the model names them.
+        group_labels: the label that each of those codes stands for.
         labels: site -> {dimension name: labels}, in the order of the site's axes.
         classes: observed site -> the labels that its codes 0, 1, … stand for.
         columns: name in ``rows`` -> what to call it in a message, where the two differ.
@@ -43,6 +44,7 @@ class Bound:
     encode_outcome: Callable[[str, Any], np.ndarray]
     factors: Literal["prior", "loss"] | None = None
     groups: np.ndarray | None = None
+    group_labels: np.ndarray | None = None
     labels: Mapping[str, Mapping[str, list[Any]]] = field(default_factory=dict)
     classes: Mapping[str, np.ndarray] = field(default_factory=dict)
     columns: Mapping[str, str] = field(default_factory=dict)

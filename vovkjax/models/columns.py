@@ -223,6 +223,12 @@ def labels(name: str, column: Any) -> np.ndarray:
     return values
 
 
+def as_text(values: np.ndarray) -> np.ndarray:
+    """Labels as text, which files and other processes can compare. 2.0 is the same label as 2."""
+    whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist())
+    return np.fromiter(map(str, whole), object, len(values))
+
+
 def levels_of(name: str, column: Any) -> np.ndarray:
     """A categorical column's own categories; for any other, its distinct labels, sorted."""
     declared = declared_levels(column)

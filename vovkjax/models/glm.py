@@ -299,7 +299,7 @@ class GLM(Model):
             static={"leading": shape[:-1]},
             encode=encoder.rows,
             encode_outcome=encoder.outcome,
-            groups=self._units(table, used),
+            **self._units(table, used),
             labels={"beta": labels},
             classes={} if classes is None else {"y": classes},
             columns=names,

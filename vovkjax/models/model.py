@@ -21,6 +21,7 @@ from vovkjax.models.columns import (
     declared_levels,
     has_text,
     is_array,
+    labels,
     levels_of,
     numbers,
     refuse_nonfinite,
@@ -103,7 +104,7 @@ class Model:
             encode=encoder.rows,
             encode_outcome=encoder.outcome,
             factors=self.factors,
-            groups=self._units(table, rows),
+            **self._units(table, rows),
             classes=levels,
             origin=Origin(self._description, encoder.data),
         )
@@ -115,16 +116,17 @@ class Model:
         name = getattr(getattr(inner, "func", inner), "__name__", type(inner).__name__)
         return {"function": name, "factors": self.factors, "groups": self.groups}
 
-    def _units(self, table: Table, rows: Mapping[str, Any]) -> np.ndarray | None:
-        """Each row's group as a code from 0, with no code left unused."""
+    def _units(self, table: Table, rows: Mapping[str, Any]) -> dict[str, Any]:
+        """Each row's group as a code from 0, with no code left unused, and the codes' labels."""
         if self.groups is None:
-            return None
+            return {}
         column = table[self.groups]
         units = codes(self.groups, column, levels_of(self.groups, column))
         if units.ndim != 1:
             raise DataError(f"The groups column {self.groups!r} needs one label per row.")
         table.height({**rows, self.groups: units})
-        return np.unique(units, return_inverse=True)[1]
+        _, first, units = np.unique(units, return_index=True, return_inverse=True)
+        return {"groups": units, "group_labels": labels(self.groups, column)[first]}
 
 
 def as_model(model: Model | Callable[..., Any]) -> Model:

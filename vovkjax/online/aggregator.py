@@ -29,6 +29,7 @@ from vovkjax.target.dividing import require_one_model, require_same_numbers
 from vovkjax.target.interop import learning_rate
 from vovkjax.target.losses import scores_by_site
 from vovkjax.target.programs import one_blas_thread
+from vovkjax.target.target import Target
 
 if TYPE_CHECKING:
     from vovkjax.online.continuous.course import Course
@@ -75,7 +76,6 @@ class Aggregator:
         self._course: Course | None = None
         self._ledger: Ledger | None = None
         self._groups = Journal(labels=np.empty(0, object))
-        self._earlier_groups: np.ndarray | None = None
         if isinstance(model, Posterior):
             model._sample.target.require_all_rows("A learner cannot start from it")
             self._model: Model | None = None
@@ -91,7 +91,10 @@ class Aggregator:
             require_possible_guarantee(self._scores)
         if isinstance(model, Posterior):
             self._course = self._opened(model)
-            self._earlier_groups = model._sample.target.bound.groups
+            bound = model._sample.target.bound
+            if bound.groups is not None and bound.group_labels is not None:
+                labels = columns.as_text(bound.group_labels)[bound.groups]
+                self._groups.extend(len(labels), labels=labels)
 
     @property
     def eta(self) -> float | None:
@@ -147,7 +150,7 @@ class Aggregator:
             with peers.together() if scattered else nullcontext():
                 course = course or self._opened(rows)
                 read = course.intake.read(rows)
-                labels = self._group_labels(rows, read)
+                labels = _group_labels(course, rows, read)
             if scattered:
                 read, labels = _from_all(course, read, labels)
             course.update(read, devices)
@@ -167,8 +170,9 @@ class Aggregator:
         if self._course is None:
             raise DataError("The learner has seen no row. Call .update(rows) first.")
         sample = self._course.sample()
-        bound = replace(sample.target.bound, groups=self._units(len(self._course.rows)))
-        sample = replace(sample, target=replace(sample.target, bound=bound))
+        if len(self._groups):
+            labels, groups = np.unique(self._groups.view()["labels"], return_inverse=True)
+            sample = replace(sample, target=_grouped(sample.target, groups, labels))
         return Posterior(sample, self._course.seed)
 
     def averaged(self) -> Predictor:
@@ -221,23 +225,23 @@ class Aggregator:
             rng = np.random.default_rng(self._seed)
             return Course(intake, self._eta, self._particles, self._keep, rng, start)
 
-    def _group_labels(self, data: Any, rows: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        if self._model is None or self._model.groups is None:
-            return None
-        name, table = self._model.groups, columns.Table(data)
-        labels = columns.labels(name, table[name])
-        if labels.ndim != 1:
-            raise DataError(f"The groups column {name!r} needs one label per row.")
-        table.height({**rows, name: labels})
-        return labels
 
-    def _units(self, n: int) -> np.ndarray | None:
-        """Each row's independent unit. After a posterior's own rows, each row is one."""
-        if (earlier := self._earlier_groups) is not None:
-            return np.append(earlier, earlier.max() + 1 + np.arange(n - len(earlier)))
-        codes: dict[Any, int] = {}
-        labels = self._groups.view()["labels"]
-        return np.array([codes.setdefault(k, len(codes)) for k in labels]) if len(labels) else None
+def _group_labels(course: Course, data: Any, rows: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    origin = course.one.bound.origin
+    if origin is None or (name := origin.model["groups"]) is None:
+        return None
+    table = columns.Table(data)
+    labels = columns.labels(name, table[name])
+    if labels.ndim != 1:
+        raise DataError(f"The groups column {name!r} needs one label per row.")
+    table.height({**rows, name: labels})
+    return columns.as_text(labels)
+
+
+def _grouped(target: Target, groups: np.ndarray, labels: np.ndarray) -> Target:
+    bound = replace(target.bound, groups=groups, group_labels=labels)
+    layout = target.layout and replace(target.layout, groups=groups)
+    return replace(target, bound=bound, layout=layout)
 
 
 def _from_all(
@@ -250,7 +254,7 @@ def _from_all(
     peers.require_same(state, "Give them all the same seed, and make the same calls in each.")
     require_same_numbers(one, cloud.z[cloud.weights.argmax()])
     if labels is not None:
-        parts = peers.texts(json.dumps(labels.tolist(), default=str))
+        parts = peers.texts(json.dumps(labels.tolist()))
         labels = np.array([label for part in parts for label in json.loads(part)], object)
     return {name: peers.joined(rows[name]) for name in sorted(rows)}, labels
 

@@ -33,7 +33,7 @@ def regret(ledger: Ledger, comparator: Any = None, *, ax: Axes | None = None) ->
     else:
         # Log loss attains its bound, which then shows as a halo around the regret.
         lines += ax.plot(rounds, found.bounds, color=lines[0].get_color(), linewidth=5, alpha=0.3)
-        labels.append("bound")
+        labels.append("bound" + ", which it attains" * np.allclose(found.bounds, found.regrets))
     ax.set(xlabel="round", ylabel="regret")
     legend(ax, lines, labels)
     return ax

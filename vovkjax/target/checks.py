@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -108,12 +109,8 @@ def check_indices(target: Target, z: np.ndarray, rows: Mapping[str, np.ndarray])
     for name in structure.verbatim_indexes & set(columns):
         why = "The model uses this column as an index, and indices start at 0."
         refuse(_called(target, name), columns[name], columns[name] < 0, why)
-    program = target.program(_forecasts)
-    compiled = program.compiled(
-        "indices", lambda: lambda *a: checkify.checkify(program, checkify.index_checks)(*a)[0]
-    )
-    with precision(np.float64, on_host=target.devices is not None):
-        message = compiled(z, target.arrays).get()
+    # JAX's own constants, such as tril_indices, go out of range on purpose. Folding is slow.
+    message = _out_of_range(target, z, fold=False) and _out_of_range(target, z, fold=True)
     if message and (found := re.search(r"index (-?\d+) .* size (\d+)", message)):
         index, size = map(int, found.groups())
         why = (
@@ -125,6 +122,20 @@ def check_indices(target: Target, z: np.ndarray, rows: Mapping[str, np.ndarray])
                 refuse(_called(target, name), column, column == index, why)
         tops = [f" Column {_called(target, k)!r} goes up to {v.max()}." for k, v in columns.items()]
         raise DataError(why + "".join(tops))
+
+
+def _out_of_range(target: Target, z: np.ndarray, *, fold: bool) -> str | None:
+    program = target.program(_forecasts)
+
+    def run(*arguments: Any) -> Any:
+        with jax.ensure_compile_time_eval() if fold else nullcontext():
+            return program(*arguments)
+
+    compiled = program.compiled(
+        ("indices", fold), lambda: lambda *a: checkify.checkify(run, checkify.index_checks)(*a)[0]
+    )
+    with precision(np.float64, on_host=target.devices is not None):
+        return compiled(z, target.arrays).get()
 
 
 def _forecasts(target: Target, run: Run) -> Any:

@@ -46,7 +46,7 @@ def problem(
     probes = peers.gather(probes)[0]
     require_same_numbers(block, probes[0])
     counts = tuple(peers.joined(np.array([own.terms])).tolist())
-    layout = Layout(block.structure, counts, True, _groups(model, data, own.bound))
+    layout = Layout(block.structure, counts, True, _groups(model, own.bound))
     _require_divisible(_why_blocks_differ(target := replace(own, layout=layout), probes))
     return target
 
@@ -133,13 +133,11 @@ def require_one_model(bound: Bound, facts: dict[str, Any]) -> None:
     )
 
 
-def _groups(model: Model, data: Any, bound: Bound) -> np.ndarray | None:
+def _groups(model: Model, bound: Bound) -> np.ndarray | None:
     """The groups' codes in the whole table. The sandwich sums each group where it lies."""
-    if model.groups is None or bound.groups is None:
+    if bound.groups is None or bound.group_labels is None:
         return None
-    labels = columns.labels(model.groups, columns.Table(data)[model.groups])
-    labels = labels[np.unique(bound.groups, return_index=True)[1]]
-    names = [str(label).removesuffix(".0").encode() for label in labels.tolist()]
+    names = [label.encode() for label in columns.as_text(bound.group_labels)]
     held = peers.gather(np.frombuffer(b"".join(sha1(x).digest()[:8] for x in names), np.int64))
     if len(np.unique(np.concatenate(held))) < sum(map(len, held)):
         raise DataError(

@@ -160,7 +160,7 @@ class Target:
         if self.bound.groups is None and weights is None:
             return part
         groups = np.unique(self.units[index], return_inverse=True)[1]
-        return replace(part, bound=replace(part.bound, groups=groups))
+        return replace(part, bound=replace(part.bound, groups=groups, group_labels=None))
 
     def head(self, count: int) -> Target:
         """The problem on the first rows alone, in arrays that keep their length and so compile

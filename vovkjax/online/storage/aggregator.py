@@ -51,7 +51,6 @@ def load(contents: Mapping[str, Any], model: Any, loss: Any) -> Aggregator:
         learner._course = _resumed(contents, model, loss)
         units = contents["units"]
         learner._groups = Journal(labels=units["levels"][units["codes"]])
-        learner._earlier_groups = units["earlier"]
     if options["from_posterior"]:
         learner._model = None
     return learner
@@ -61,7 +60,7 @@ def _units(learner: Aggregator) -> dict[str, Any]:
     levels: dict[Any, int] = {}
     codes = [levels.setdefault(label, len(levels)) for label in learner._groups.view()["labels"]]
     coded = Coded.of(np.array(codes, int), np.fromiter(levels, object), None)
-    return {"codes": coded.codes, "levels": coded.levels, "earlier": learner._earlier_groups}
+    return {"codes": coded.codes, "levels": coded.levels}
 
 
 def _record(course: Course) -> dict[str, Any]:

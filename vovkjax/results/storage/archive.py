@@ -159,9 +159,6 @@ def _replace(path: FilePath, content: memoryview) -> None:
     draft = final.with_name(f".{final.name[:40]}.{secrets.token_hex(6)}.tmp")
     try:
         draft.touch(exist_ok=False)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-    try:
         with open(draft, "wb") as stream:
             with suppress(OSError):  # There may be no old file, or no permissions on this disk.
                 shutil.copymode(final, draft)
@@ -169,8 +166,11 @@ def _replace(path: FilePath, content: memoryview) -> None:
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(draft, final)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
     with suppress(OSError):  # Some systems cannot open or flush a folder.
         folder = os.open(final.parent, os.O_RDONLY)
         try:

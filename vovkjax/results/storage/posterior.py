@@ -10,6 +10,7 @@ import numpy as np
 
 from vovkjax.engines.diagnostics import Convergence
 from vovkjax.engines.sample import Sample
+from vovkjax.models.columns import as_text
 from vovkjax.results import export
 from vovkjax.results.calibration import Calibration
 from vovkjax.results.storage import archive, losses, marks, problem, shapes
@@ -50,11 +51,12 @@ def save(path: archive.FilePath, saved: Saved) -> None:
     }
     points = sample.z.reshape(-1, target.dim)
     unchanged, found = marks.is_unchanged(target), sample.convergence
-    contents = problem.record(target.bound, target.bound.rows) | {
+    bound, labels = target.bound, target.bound.group_labels
+    contents = problem.record(bound, bound.rows) | {
         "loss": losses.describe(target.loss),
         "eta": target.eta,
         "seed": saved.seed,
-        "units": target.bound.groups,
+        "units": None if labels is None else {"codes": bound.groups, "levels": as_text(labels)},
         "sites": marks.sites(target),
         "draws": draws,
         "statistics": as_shown("sample_stats", sample.statistics),
@@ -84,8 +86,10 @@ def load(contents: Mapping[str, Any], model: Any, loss: Any) -> Saved:
     model = problem.same_model(contents["model"], model)
     loss = losses.restore(contents["loss"], loss)
     bound, rows = problem.rejoin(contents, model)
+    if units := contents["units"]:
+        bound = replace(bound, groups=units["codes"], group_labels=units["levels"])
     with marks.tracing():
-        target = build(replace(bound, rows=rows, groups=contents["units"]), loss, contents["eta"])
+        target = build(replace(bound, rows=rows), loss, contents["eta"])
     marks.require_sites(contents["sites"], target)
     target, z = _placed(contents, target)
     _require_values(contents, target, z.reshape(-1, target.dim))
