@@ -54,5 +54,7 @@ def mass_is_missed(
             raise no_posterior(target, z[picked[1, -1, from_rays[1, -1].argmax()]] - frames[0].mean)
         return max(from_prior[: len(prior)].mean(), from_rays.mean(axis=2).max())
 
-    # One lucky draw can raise a small sample's estimate, so a larger one has the last word.
-    return bool(estimate(16) > _MISSED / 10 and estimate(128) > _MISSED)
+    # One lucky draw can raise an estimate, so a larger sample has the last word unless it is vast.
+    if not estimate(16) > _MISSED / 10 or not (share := estimate(128)) > _MISSED:
+        return False
+    return bool(share > 100 * _MISSED or estimate(1024) > _MISSED)
