@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vovkjax import display, memory
 from vovkjax.errors import DataError, ModelError
 from vovkjax.results.mixture.base import Mixture
 from vovkjax.results.mixture.blocks import Blocks, Components
 from vovkjax.results.mixture.counts import Counts
-from vovkjax.results.mixture.scoring import row_losses
+from vovkjax.results.mixture.given import Head
+from vovkjax.results.mixture.scoring import reads_only_mean, row_losses
 from vovkjax.scores import Loss, resolve
 from vovkjax.scores.families import points
 
 __all__ = ["Components", "Predictive"]
 
-_MAX_PROB_ENTRIES = 2**28  # 2 GiB
+_SHOWN = 4  # rows, and twice as many classes
 
 
 class Predictive:
@@ -64,18 +68,40 @@ class Predictive:
 
     def __repr__(self) -> str:
         parts = self._components
-        return f"Predictive(site={parts.site!r}, rows={parts.rows}, draws={parts.size})"
+        facts = f"site={parts.site!r}, family={self._family}, rows={parts.rows}, draws={parts.size}"
+        return f"Predictive({facts})"
+
+    def _repr_html_(self) -> str:
+        parts, table = self._components, None
+        facts: dict[str, object] = {"Family": self._family, "Rows": parts.rows, "Draws": parts.size}
+        if not parts.shape:
+            with suppress(ModelError):  # such as a mean that does not exist
+                table = self._preview()
+                facts["Shown"] = f"the first {len(table)} rows" if len(table) < len(self) else None
+        return display.card(f"Forecast of {parts.site!r}", facts, table)
+
+    def _preview(self) -> Any:
+        """The first rows, and nothing computed for the others."""
+        import pandas as pd
+
+        head = Head(self._components, min(len(self), _SHOWN))
+        few = Predictive(head, weights=self._blocks.weights, classes=self._labels)
+        if few.classes is not None and len(few.classes) <= 2 * _SHOWN and not self._is_point:
+            return pd.DataFrame(few.prob, columns=[f"P({label})" for label in few.classes.tolist()])
+        if self._is_point:
+            return pd.DataFrame({"mean": few.mean})
+        return pd.DataFrame(few.quantile([0.025, 0.5, 0.975]), columns=["2.5%", "median", "97.5%"])
 
     @cached_property
     def mean(self) -> np.ndarray:
         """The expected outcome, or the point forecast averaged over the draws."""
-        return _frozen(self._blocks.map(lambda mixture: mixture.mean))
+        return _frozen(self._blocks.map_of_mean(lambda mixture: mixture.mean))
 
     @cached_property
     def variance(self) -> np.ndarray:
         """The outcome's variance: its noise, plus the uncertainty about its mean."""
         self._need_distribution("variance")
-        return _frozen(self._blocks.map(lambda mixture: mixture.variance))
+        return _frozen(self._blocks.variance())
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -92,11 +118,7 @@ class Predictive:
                 f"{self._name} has no finite list of outcomes, so there is no table of "
                 "probabilities. Use .log_prob(y), .cdf(y) or .quantile(q)."
             )
-        if len(self) * len(outcomes) > _MAX_PROB_ENTRIES:
-            raise ModelError(
-                f"A table of {len(self)} rows by {len(outcomes)} outcomes would take "
-                f"{len(self) * len(outcomes) / 2**27:.1f} GiB. Use .log_prob(y), or fewer rows."
-            )
+        self._require(len(outcomes), "outcomes", "Use .log_prob(y), or fewer rows.")
         return _frozen(self._blocks.map(lambda mixture: mixture.probs(outcomes)))
 
     def log_prob(self, y: Any) -> np.ndarray:
@@ -124,8 +146,9 @@ class Predictive:
             raise ValueError(f"q must be a number from 0 to 1, or a list of them, not {q!r}.")
         wanted, known = levels.ravel().tolist(), self._quantiles
         new = sorted(set(wanted) - set(known))
+        self._require(len(wanted), "quantiles", "Ask for fewer levels, or fewer rows.")
         if new:
-            found = self._blocks.map(lambda m: np.stack([m.quantile(level) for level in new], -1))
+            found = self._blocks.map(lambda mixture: mixture.quantiles(new))
             known = known | dict(zip(new, np.moveaxis(found, -1, 0), strict=True))
             self._quantiles = dict(list(known.items())[-16:])
         stacked = self._labelled(np.stack([known[level] for level in wanted], axis=-1) + 0.0)
@@ -150,23 +173,42 @@ class Predictive:
             raise ValueError(f"n must be a whole number of at least 1, not {n!r}.")
         if seed is not None and (not isinstance(seed, numbers.Integral) or seed < 0):
             raise ValueError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
+        self._require(int(n), "samples", "Ask for fewer samples, or predict fewer rows at a time.")
         return self._labelled(self._blocks.sample(int(n), np.random.default_rng(seed)))
 
     def score(self, y: Any, loss: Loss = "log") -> np.ndarray:
         """Each row's loss: the score of the mixture, and not the mean of the draws' scores."""
         score = resolve(loss)
-        return self._blocks.map(lambda mixture, y: row_losses(mixture, score, y), self._observed(y))
+        y = self._observed(y)
+
+        def losses(mixture: Mixture, y: np.ndarray) -> np.ndarray:
+            return row_losses(mixture, score, y)
+
+        if reads_only_mean(score, self._is_point):
+            return self._blocks.map_of_mean(losses, y)
+        return self._blocks.map(losses, y, threads=score.built_in)
+
+    def _require(self, count: int, what: str, remedy: str) -> None:
+        size = 8 * len(self) * math.prod(self._components.shape) * count
+        memory.require(size, f"{len(self):,} rows by {count:,} {what}", remedy)
 
     def _labelled(self, codes: np.ndarray) -> np.ndarray:
-        return codes if self._labels is None else self._labels[codes.astype(int)]
+        return codes if self._labels is None else self._labels.take(codes.astype(int))
+
+    @property
+    def _family(self) -> str:
+        return type(self._blocks.first.family.d).__name__
 
     @property
     def _name(self) -> str:
-        family = type(self._blocks.first.family.d).__name__
-        return f"The forecast of {self._components.site!r} ({family})"
+        return f"The forecast of {self._components.site!r} ({self._family})"
+
+    @property
+    def _is_point(self) -> bool:
+        return isinstance(self._blocks.first.family, points.Delta)
 
     def _need_distribution(self, what: str) -> None:
-        if isinstance(self._blocks.first.family, points.Delta):
+        if self._is_point:
             raise ModelError(
                 f"{self._name} is a point, which says nothing about noise, so it has no .{what}. "
                 "Use .mean, and .credible_interval(level) for the uncertainty about the point; or "

@@ -25,11 +25,11 @@ class Predictor:
     @cached_property
     def interaction(self) -> str | None:
         """Why the model's rows cannot be taken one by one, if they cannot."""
+        self.target.require_unchanged()
         return why_rows_interact(self.target, self.z[[len(self.z) // 2, -1]])
 
     def predict(self, new: Any, site: str | None = None) -> Predictive:
         target = self.target
-        target.require_unchanged()
         if self.interaction:
             raise ModelError(
                 f"The model cannot predict new rows, because {self.interaction}. Prediction needs "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -13,7 +13,15 @@ from vovkjax.scores.families.base import Family
 from vovkjax.scores.families.finite import Table
 from vovkjax.scores.forecast import Forecast
 from vovkjax.scores.score import Facts, Score
-from vovkjax.scores.special import limits
+from vovkjax.scores.special import limits, namespace
+
+
+def _exp(x: Array) -> Array:
+    return namespace(x).exp(x)
+
+
+def _expm1(x: Array) -> Array:
+    return namespace(x).expm1(x)
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +53,7 @@ class Brier(DensityRule):
     name = "brier"
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
-        loss = 0.5 * forecast.power_integral(2.0) - jnp.exp(forecast.log_prob(y))
+        loss = 0.5 * forecast.power_integral(2.0) - _exp(forecast.log_prob(y))
         return loss + 0.5 if forecast.discrete else loss
 
     def of_family(self, family: Family, y: Array) -> Array:
@@ -62,7 +70,7 @@ class SquaredProbability(DensityRule):
     name = "squared_probability"
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
-        return 0.5 * jnp.expm1(forecast.log_prob(y)) ** 2
+        return 0.5 * _expm1(forecast.log_prob(y)) ** 2
 
     def facts(self, family: Family) -> Facts:
         if not family.discrete:
@@ -79,7 +87,7 @@ class Hellinger(DensityRule):
     name = "hellinger"
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
-        return jnp.expm1(0.5 * forecast.log_prob(y)) ** 2
+        return _expm1(0.5 * forecast.log_prob(y)) ** 2
 
     def facts(self, family: Family) -> Facts:
         if family.discrete:
@@ -94,8 +102,10 @@ class Spherical(DensityRule):
     name = "spherical"
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
-        square = jnp.maximum(forecast.power_integral(2.0), limits()[0])
-        return 1 - jnp.exp(forecast.log_prob(y)) * lax.rsqrt(square)
+        square = forecast.power_integral(2.0)
+        xp = namespace(square)
+        square = xp.maximum(square, limits()[0])
+        return 1 - _exp(forecast.log_prob(y)) * (square**-0.5 if xp is np else lax.rsqrt(square))
 
     def facts(self, family: Family) -> Facts:
         return Facts(0 if family.discrete else -math.inf, 1, saturates=True)
@@ -113,7 +123,7 @@ class DensityPower(DensityRule):
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
         beta = self.beta
-        fit = jnp.exp(beta * forecast.log_prob(y))
+        fit = _exp(beta * forecast.log_prob(y))
         return forecast.power_integral(1 + beta) / (1 + beta) - fit / beta
 
     def facts(self, family: Family) -> Facts:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -13,7 +12,11 @@ from vovkjax.scores.families.base import Family
 from vovkjax.scores.families.points import Delta
 from vovkjax.scores.forecast import Forecast
 from vovkjax.scores.score import Facts, Score, Smoothness
-from vovkjax.scores.special import real
+from vovkjax.scores.special import namespace
+
+
+def _miss(y: ArrayLike, point: Array) -> Array:
+    return namespace(point).asarray(y, float) - point
 
 
 class DistanceRule(Score):
@@ -46,7 +49,7 @@ class SquaredError(DistanceRule):
     name = "squared_error"
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
-        return 0.5 * (forecast.mean - real(y)) ** 2
+        return 0.5 * _miss(y, forecast.mean) ** 2
 
     def on_interval(self, width: float) -> tuple[float, float | None]:
         return 0.5 * width**2, 1 / width**2
@@ -77,8 +80,8 @@ class Pinball(DistanceRule):
         return f"pinball({self.level!r})"
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
-        miss = real(y) - forecast.quantile(self.level)
-        return jnp.maximum(self.level * miss, (self.level - 1) * miss)
+        miss = _miss(y, forecast.quantile(self.level))
+        return namespace(miss).maximum(self.level * miss, (self.level - 1) * miss)
 
     def on_interval(self, width: float) -> tuple[float, float | None]:
         return max(self.level, 1 - self.level) * width, None
@@ -109,8 +112,10 @@ class ZeroOne(Score):
         return "flat"
 
     def of(self, forecast: Forecast, y: ArrayLike) -> Array:
-        mode, y = forecast.mode, real(y)
-        return jnp.where(jnp.isnan(mode) | jnp.isnan(y), jnp.nan, real(mode != y))
+        mode = forecast.mode
+        xp = namespace(mode)
+        y = xp.asarray(y, float)
+        return xp.where(xp.isnan(mode) | xp.isnan(y), xp.nan, xp.asarray(mode != y, float))
 
     def of_family(self, family: Family, y: Array) -> Array:
         if not (family.discrete or isinstance(family, Delta)):

@@ -24,6 +24,11 @@ def real(x: ArrayLike) -> Array:
     return jnp.asarray(x, float)
 
 
+def namespace(x: Any) -> Any:
+    """NumPy for its own arrays, on which each ``jax.numpy`` call would first be compiled."""
+    return np if isinstance(x, np.ndarray) else jnp
+
+
 def limits() -> tuple[float, float]:
     """The least and greatest magnitudes whose squares the ambient precision still holds."""
     root = 4 * math.sqrt(float(jnp.finfo(jnp.result_type(float)).tiny))

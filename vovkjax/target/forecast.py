@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,12 +15,26 @@ import numpyro.distributions as dist
 
 from vovkjax.errors import ModelError
 from vovkjax.models.columns import refuse
+from vovkjax.models.glm import GLM
 from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
+from vovkjax.target import views
 from vovkjax.target.checks import check_indices
+from vovkjax.target.eager import eager
+from vovkjax.target.flow import AFFINE, CONSTANT, Findings, Flow, follow
 from vovkjax.target.losses import by_row
-from vovkjax.target.programs import precision
-from vovkjax.target.target import Target, as_integers
+from vovkjax.target.programs import Program, precision
+from vovkjax.target.structure import Structure
+from vovkjax.target.target import _FACTORISING, Target, as_integers
+
+_PASSES = 12  # NumPy runs a forecast that takes no more passes over its draws × rows, …
+_SMALL = 2**16  # … and any that has no more of them than this
+_CHECKED = 2**16  # rows whose indices are checked at once
+
+
+def _is_glm(target: Target) -> bool:
+    """A glm's function reads no globals, and treats each row of its design matrix alone."""
+    return getattr(target.bound.fn, "__module__", None) == GLM.__module__
 
 
 def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
@@ -39,6 +56,8 @@ def why_rows_interact(target: Target, z: np.ndarray) -> str | None:
             f"site {stray[0]!r} does not have one loss for each of the {n} rows (if it is meant to "
             "be a fixed parameter, use handlers.substitute and not handlers.condition)"
         )
+    if _is_glm(target):
+        return None
     return _on_subsets(target, target.surrogate(), z)  # A bounded loss may hide a change.
 
 
@@ -58,7 +77,7 @@ def _on_subsets(target: Target, whole: Target, z: np.ndarray) -> str | None:
     # A row paired with itself has its own mean, maximum and rank, which a larger subset may not.
     subsets = [np.array([i, i]) for i in rng.permutation(n)[:4]]
     subsets += [rng.permutation(n)[: min(n // 2, 64)]] * (n > 3)
-    at_points, known = [whole.entries(point) for point in z], target.structure.subsets
+    at_points, known = [_entries(whole, point) for point in z], target.structure.subsets
     for index, (point, expected) in zip(subsets, cycle(zip(z, at_points, strict=True))):
         try:
             if len(index) not in known:
@@ -71,13 +90,19 @@ def _on_subsets(target: Target, whole: Target, z: np.ndarray) -> str | None:
             return "it has a latent variable for each row"
         if part.structure.terms != len(index):
             return "its number of losses does not follow the number of rows"
-        found = part.entries(point)
+        found = _entries(part, point)
         if not _same(*(list(entries["priors"].values()) for entries in (found, expected))):
             return "its prior depends on the rows"
         losses = by_row(found["losses"], len(index), np)
         if not _same(losses, by_row(expected["losses"], n, np)[index]):
             return "a row's loss depends on other rows, as with lags, or a mean over all of them"
     return None
+
+
+def _entries(target: Target, z: np.ndarray) -> dict[str, Any]:
+    """``target.entries``, which is needed too few times here to be worth compiling."""
+    direct = target.dtype is np.float64 and eager(target.program(views.entries))
+    return direct(np.asarray(z, float), target.host_arrays) if direct else target.entries(z)
 
 
 def require_separate_rows(target: Target, z: np.ndarray, job: str, remedy: str = "") -> None:
@@ -118,7 +143,11 @@ def _broadcast(base: dist.Distribution, batch: tuple[int, ...]) -> dist.Distribu
 
 
 class Forecasts:
-    """One site's distribution under each draw ``z``, for blocks of new rows."""
+    """One site's distribution under each draw ``z``, for blocks of new rows.
+
+    The model is traced once for each shape of block, after a check that it is still as it was
+    fitted. The program stays with the fitted structure, where no later change can reach it.
+    """
 
     def __init__(self, target: Target, z: np.ndarray, new: Any, site: str | None) -> None:
         structure = target.structure
@@ -133,7 +162,8 @@ class Forecasts:
                 "forecast with numpyro.deterministic, and pass its name as site=."
             )
         assert site is not None
-        self.site, self.size, self._z, self._target = site, len(z), z, target
+        self.site, self.size, self._target = site, len(z), target
+        self._z = np.asarray(z, float)
         self._new, self.rows = target.bound.encode(new, structure.needs[site])
         for name, column in self._new.items():  # as in fitting, an index may come as floats
             if target.bound.rows[name].dtype.kind == "i" and name in structure.indexes:
@@ -145,30 +175,90 @@ class Forecasts:
                     why = f"It gives an index, and no fitted level is below {least}."
                     refuse(name, column, column < least, why)
                 self._new |= as_integers({name: column})
-        self._blocks: dict[int, Target] = {}
-        first = self._on(np.zeros(2, int))
-        forecast = first.program(_Forecast(site)).shapes
-        self.shape: tuple[int, ...] = forecast.shape()[1:]
-        if first.structure.indexes:
-            padded = np.arange(2 ** int(np.ceil(np.log2(max(self.rows, 2))))) % self.rows
-            check_indices(self._on(padded), z[0], self._new)
+        self._layout = tuple((k, v.dtype, v.shape[1:]) for k, v in self._new.items())
+        self._constants = {
+            k: v for k, v in target.host_arrays.items() if k not in target.bound.rows
+        }
+        self.shape: tuple[int, ...] = self._single(1).shapes.shape()[1:]
+        if structure.indexes:
+            self._check_indices()
 
-    def _on(self, index: np.ndarray) -> Target:
-        """The target on some new rows. A training row fills the columns that play no part."""
-        rows = {
-            name: self._new[name][index] if name in self._new else column[np.zeros_like(index)]
+    def _rows(self, index: np.ndarray) -> dict[str, np.ndarray]:
+        """Some new rows. A training row fills the columns that play no part."""
+        return {
+            name: self._new[name].take(index, axis=0)
+            if name in self._new
+            else column[:1].repeat(len(index), axis=0)
             for name, column in self._target.bound.rows.items()
         }
-        if len(index) not in self._blocks:
-            if self._blocks:  # Results are computed lazily, perhaps long after the call.
-                self._target.require_unchanged()
-            self._blocks[len(index)] = self._target.with_rows(rows)
-        return self._blocks[len(index)].with_values(rows)
+
+    def _require_unchanged(self) -> None:
+        if not _is_glm(self._target):
+            self._target.require_unchanged()
+
+    def _check_indices(self) -> None:
+        target, length = self._target, min(1 << max(self.rows - 1, 1).bit_length(), _CHECKED)
+        known, key = cast(dict[Hashable, Structure], target.structure.subsets), self._key(length)
+        for start in range(0, self.rows, length):
+            rows = self._rows(np.arange(start, start + length) % self.rows)
+            part = replace(target.with_values(rows), dtype=np.float64)
+            if key not in known:
+                self._require_unchanged()
+            structure = known.get(key) or target.with_rows(rows).structure
+            check_indices(replace(part, structure=structure), self._z[0], self._new)
+            known[key] = structure  # It now holds the program of that check.
+
+    def _key(self, *rest: Hashable) -> Hashable:
+        return Forecasts, self.site, self._layout, self._target.decentred, self._target.own, *rest
+
+    def _single(self, length: int) -> Program:
+        """One draw's forecast for this many rows."""
+        target, key = self._target, self._key(length)
+        if key not in target.structure.programs:
+            self._require_unchanged()  # Results are computed lazily, perhaps long after the call.
+            part = target.with_values(self._rows(np.zeros(length, int)))
+            part = replace(part, dtype=np.float64, structure=replace(target.structure, programs={}))
+            target.structure.programs[key] = part.program(_Forecast(self.site))
+        return target.structure.programs[key]
 
     def block(self, index: np.ndarray) -> dist.Distribution:
         """The distributions for these rows, with a leading axis of draws on every leaf."""
-        target = self._on(index)
-        program = target.program(_Forecast(self.site))
-        with precision(np.float64):
-            stacked = program.compiled("batch", lambda: jax.vmap(program, (0, None)))
-            return stacked(self._z, target.arrays)
+        structure, single = self._target.structure, self._single(len(index))
+        arguments = self._z, self._rows(index) | self._constants
+        if jax.default_backend() == "cpu" and eager(single):
+            key, entries = self._key(len(index), self.size), self.size * len(index)
+            if key not in structure.programs:
+                with precision(np.float64):
+                    structure.programs[key] = Program(jax.vmap(single, (0, None)), *arguments)
+            direct = eager(structure.programs[key])
+            if direct and (entries <= _SMALL or sum(n >= entries for n in direct.sizes) <= _PASSES):
+                return direct(*arguments)
+        stacked = single.compiled("batch", lambda: jax.vmap(single, (0, None)))
+        with _FACTORISING if structure.factorises else nullcontext(), precision(np.float64):
+            return jax.block_until_ready(stacked(*arguments))
+
+    def at(self, z: np.ndarray) -> Forecasts:
+        """The same rows under other points."""
+        other = copy.copy(self)
+        other._z, other.size = z, len(z)
+        return other
+
+    @property
+    def points(self) -> np.ndarray:
+        return self._z
+
+    @property
+    def linear(self) -> bool:
+        """Whether the forecast is a point that is affine in ``z``, or such a point plus Normal
+        noise that is the same for all rows."""
+        program, names = self._single(1), sorted({*self._target.bound.rows, *self._constants})
+        if type(program.shapes) not in (dist.Normal, dist.Delta):
+            return False
+        if "linear" not in vars(program):
+            inputs = [Flow(AFFINE), *(Flow(CONSTANT, frozenset({name})) for name in names)]
+            flows = follow(program.jaxpr, inputs, Findings())
+            d = jax.tree.structure(program.shapes).unflatten(flows)
+            centre, noise = (d.loc, d.scale) if type(d) is dist.Normal else (d.v, Flow())
+            varying = noise.columns & set(self._target.bound.rows)
+            vars(program)["linear"] = centre.form in (AFFINE, CONSTANT) and not varying
+        return vars(program)["linear"]

@@ -1,22 +1,25 @@
 """The mixture over one block of rows, as a Forecast that any scoring rule can read.
 
-Everything here must run under ``jax.enable_x64(True)`` and ``np.errstate(all="ignore")``. Arrays
+Everything here must run under ``precision(np.float64)`` and ``np.errstate(all="ignore")``. Arrays
 come and go in the block's shape; inside, each scalar outcome is a lane of a flat array.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from vovkjax.errors import ModelError
-from vovkjax.results.mixture import kernels
+from vovkjax.results.mixture import host, kernels
 from vovkjax.results.mixture.kernels import Stack
 from vovkjax.results.mixture.panels import NODES
 from vovkjax.scores.families.base import Family
+from vovkjax.target.programs import precision
 
 _SMALL = 2**19  # components × points
 _ACCEPTABLE = 1e-5  # the largest estimated relative error that is returned and not raised
@@ -26,9 +29,41 @@ class Mixture:
     """What every mixture has: moments and probabilities. ``family`` views its first component."""
 
     def __init__(self, stack: Stack, family: Family, rows: np.ndarray, site: str) -> None:
-        self.stack, self.family, self.rows, self.site = stack, family, rows, site
+        self.given, self.family, self.rows, self.site = stack, family, rows, site
         self.shape: tuple[int, ...] = family.d.shape()
-        self.discrete = family.discrete
+        self.discrete, self.lanes = family.discrete, math.prod(self.shape)
+
+    @cached_property
+    def stack(self) -> Stack:
+        """The components on a device, so that no compiled call has to copy them there."""
+        with precision(np.float64):
+            return jax.tree.map(
+                lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf),
+                self.given,
+            )
+
+    @cached_property
+    def host(self) -> Any:
+        return host.of(self.given, self.family)
+
+    def quick(self, name: str, *arguments: Any) -> np.ndarray | None:
+        """What the NumPy kernel of this name gives, if there is one and it is finite."""
+        method = getattr(self.host, name, None)
+        found = method and method(*arguments)
+        if found is None or not np.isfinite(found).all():
+            return None
+        found = np.stack(found, axis=-1) if isinstance(found, tuple) else found
+        if len(found) != self.lanes:
+            found = found.repeat(self.lanes, axis=0)
+        return found.reshape(self.shape + found.shape[1:])
+
+    def run(self, kernel: Callable[..., Any], *y: Any) -> Any:
+        """A kernel's values: from NumPy if it can, and otherwise from the compiled code."""
+        if all(np.shape(part) == self.shape for part in y):
+            found = self.quick(kernel.__name__, *map(self._flat, y))
+            if found is not None:
+                return found
+        return kernel(self.stack, *y)
 
     def refuse(self, bad: np.ndarray, problem: str) -> None:
         """Raise for the first row at which ``bad`` holds."""
@@ -61,19 +96,27 @@ class Mixture:
 
     @cached_property
     def mean(self) -> Any:
-        return self.defined(kernels.mean(self.stack), "mean", True)
+        return self.defined(self.run(kernels.mean), "mean", True)
+
+    @cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        both = self.quick("moments")
+        return kernels.moments(self.stack) if both is None else (both[..., 0], both[..., 1])
 
     @cached_property
     def variance(self) -> np.ndarray:
-        mean, variance = kernels.moments(self.stack)
+        mean, variance = self._moments
         self.defined(mean, "variance", True)
         return self.defined(variance, "variance", False)
 
     def mean_quantiles(self, q: np.ndarray) -> np.ndarray:
         """Quantiles of the components' means, along a last axis."""
-        self.mean  # noqa: B018 (it refuses a mean that does not exist)
-        weights = np.asarray(self.stack.weights)
-        means = np.moveaxis(np.asarray(kernels.means(self.stack)), 0, -1)
+        means, weights = self.quick("means"), np.asarray(self.given.weights)
+        if means is None:
+            self.mean  # noqa: B018 (it refuses a mean that does not exist)
+            means = np.moveaxis(np.asarray(kernels.means(self.stack)), 0, -1)
+        else:
+            weights = self.host.weights
         reach = q - 1e-12  # a level that a sum of weights meets exactly counts as met
         if (weights == weights[0]).all():
             ordered = np.sort(np.ascontiguousarray(means))
@@ -98,7 +141,7 @@ class Mixture:
         return self.valid(low), self.valid(high), np.asarray(ragged)
 
     def log_prob(self, y: Any) -> Any:
-        return self.valid(kernels.log_prob(self.stack, np.asarray(y, float)))
+        return self.valid(self.run(kernels.log_prob, np.asarray(y, float)))
 
     def row_log_prob(self, y: np.ndarray) -> np.ndarray:
         if len(self.family.d.batch_shape) == 1:
@@ -126,27 +169,34 @@ class Mixture:
         raise self._lacks("distribution function")
 
     def quantile(self, q: Any) -> Any:
+        if isinstance(q, float) and 0 < q < 1:
+            return self._quantile(np.full(self.lanes, q)).reshape(self.shape)
         q = np.broadcast_to(np.asarray(q, float), self.shape)
         inner = self._quantile(np.where((q > 0) & (q < 1), q, 0.5).ravel()).reshape(self.shape)
         return np.select([q == 0, q == 1, (q > 0) & (q < 1)], [*self.bounds[:2], inner], np.nan)
+
+    def quantiles(self, levels: list[float]) -> np.ndarray:
+        """Several quantiles, along a last axis."""
+        return np.stack([self.quantile(level) for level in levels], axis=-1)
 
     def _quantile(self, q: np.ndarray) -> np.ndarray:
         raise self._lacks("quantiles")
 
     def _flat(self, y: Any) -> np.ndarray:
-        return np.broadcast_to(np.asarray(y, float), self.shape).ravel()
+        y = np.asarray(y, float)
+        return (y if y.shape == self.shape else np.broadcast_to(y, self.shape)).ravel()
 
     def _call(self, kernel: Callable[..., Any], x: np.ndarray) -> np.ndarray:
-        return self.valid(kernel(self.stack, x.reshape(self.shape))).ravel()
+        return self.valid(self.run(kernel, x.reshape(self.shape))).ravel()
 
     def _gather(self, kernel: Callable[..., Any], lane: np.ndarray, x: np.ndarray) -> np.ndarray:
         """A kernel at any number of points per lane, as calls that take one from each lane."""
         lane = lane[:, 0]
         rank = np.arange(len(lane)) - np.searchsorted(lane, lane)
-        grid = np.zeros((rank.max() + 1, x.shape[1], np.prod(self.shape, dtype=int)))
+        grid = np.zeros((rank.max() + 1, x.shape[1], self.lanes))
         grid[rank, :, lane] = x
         # A small block takes a whole panel per call, so that terms free of x are computed once.
-        small = kernel is kernels.density and grid[0].size * len(self.stack.weights) <= _SMALL
+        small = kernel is kernels.density and grid[0].size * len(self.given.weights) <= _SMALL
         together = (NODES,) if small and x.shape[1] == NODES else ()
         values = [kernel(self.stack, layer) for layer in grid.reshape(-1, *together, *self.shape)]
         found = np.reshape([np.asarray(value) for value in values], grid.shape)[rank, :, lane]

@@ -6,25 +6,30 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 from numpyro.distributions import Distribution
 
-from vovkjax.results.mixture import sampling
+from vovkjax import memory
+from vovkjax.results.mixture import host, sampling
 from vovkjax.results.mixture.base import Mixture
 from vovkjax.results.mixture.counts import Classes, Counts
 from vovkjax.results.mixture.densities import Densities, Gaussians
 from vovkjax.results.mixture.kernels import Stack
-from vovkjax.scores.families import finite, points, view
+from vovkjax.scores.families import finite, points, skewed, view
 from vovkjax.scores.families.base import Family, Undefined
 from vovkjax.scores.quadrature import Grid
+from vovkjax.target.forecast import Forecasts
+from vovkjax.target.programs import in_parallel, one_blas_thread, precision
 
-BUDGET = 2**24
+BUDGET = memory.BLOCK
 """Bytes for one float64 array over a block's components and rows. A call holds a few of them."""
 
-_LENGTHS = (1, 4, 16, 64, 256, 1024, 4096)  # each compiles once
+_CACHED = 2**21  # bytes of a block that NumPy passes over many times, which should stay in cache
+_STREAM = 2**16  # the most outcomes that one stream of random numbers serves
+_TABLE, _ROW = 2048, 32  # numbers for one row's table, and for its inputs
 _QUADRATURE_NODES = 256  # roughly, per component, where closed forms are lacking or supports differ
 
 
@@ -58,14 +63,20 @@ class Components(Protocol):
 @contextmanager
 def _numerics() -> Iterator[None]:
     """Float64, and silence about the infinities that the numerical code makes on purpose."""
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with precision(np.float64), np.errstate(all="ignore"):
         yield
 
 
 def _ladder(wanted: int, most: float) -> int:
-    """The shortest of the fixed lengths that holds ``wanted``, or the longest within ``most``."""
-    allowed = [length for length in _LENGTHS if length <= max(most, 1)]
-    return next((length for length in allowed if length >= wanted), allowed[-1])
+    """The least power of 4 that holds ``wanted``, or the greatest power of 2 within ``most``.
+
+    Each length is traced, and may compile, once.
+    """
+    return min(4 ** (((wanted - 1).bit_length() + 1) // 2), _power_of_two(most))
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << (max(int(most), 1).bit_length() - 1)
 
 
 def _kind(family: Family) -> type[Mixture]:
@@ -104,12 +115,8 @@ class Blocks:
         self.components, self.weights = components, weights
         self._whole: Mixture | None = None
 
-    @cached_property
-    def _device_weights(self) -> jax.Array:
-        return jax.device_put(self.weights)
-
     def _mix(self, index: np.ndarray) -> Mixture:
-        stack = Stack.of(self.components.block(index), self._device_weights)
+        stack = Stack.of(self.components.block(index), self.weights)
         family = stack.first()
         return _kind(family)(stack, family, index, self.components.site)
 
@@ -123,46 +130,138 @@ class Blocks:
     def _width(self) -> int:
         """The numbers held per component and row."""
         first, entries = self.first, math.prod(self.components.shape)
+        given = first.given
         if isinstance(first, Classes):
             entries *= int(first.family.support_bounds()[1])  # one fewer than the classes
-        elif isinstance(first, Counts | Densities):
-            leaves = tuple(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in first.stack.leaves)
+        elif isinstance(first, Counts | Densities) and not self._in_numpy:
+            leaves = tuple(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in given.leaves)
             with _numerics():
                 jumps = isinstance(first, Densities) and first.bounds[2].any()
-                if jumps or _needs_quadrature(first.stack.tree, leaves):
+                if jumps or _needs_quadrature(given.tree, leaves):
                     entries *= _QUADRATURE_NODES
-        return max(entries, *(leaf.size // self.components.size for leaf in first.stack.leaves))
+        return max(entries, *(leaf.size // self.components.size for leaf in given.leaves))
 
-    def map(self, function: Callable[..., np.ndarray], *per_row: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _in_numpy(self) -> bool:
+        """Whether NumPy does all the work, unless a value is extreme."""
+        return host.covers(self.first.given, self.first.family) and not isinstance(
+            self.first.family, skewed.Uniform
+        )
+
+    def _length(self, per_row: int) -> int:
+        """Rows in a block, if each needs ``per_row`` numbers apart from its components'."""
+        numbers = max(
+            self.components.size * self._width, per_row * math.prod(self.components.shape)
+        )
+        budget = min(BUDGET, _CACHED) if self._in_numpy else BUDGET
+        return _ladder(self.components.rows, budget / (8 * numbers))
+
+    def map(
+        self,
+        function: Callable[..., np.ndarray],
+        *per_row: np.ndarray,
+        length: int | None = None,
+        threads: bool = True,
+    ) -> np.ndarray:
         """``function(mixture, *per_row)`` for all rows. The last block repeats its last row."""
         rows = self.components.rows
-        # A table of a row takes about as much as a few thousand components do.
-        numbers = max(self.components.size * self._width, 2048 * math.prod(self.components.shape))
-        length = _ladder(rows, BUDGET / (8 * numbers))
-        result = np.empty(0)
-        with _numerics():
-            for start in range(0, rows, length):
-                index = np.minimum(np.arange(start, start + length), rows - 1)
+        length = length or (1 if rows == 1 else self._length(_TABLE))
+
+        def block(start: int) -> np.ndarray:
+            index = np.minimum(np.arange(start, start + length), rows - 1)
+            with _numerics():
                 if length < rows:
                     mixture = self._mix(index)
                 else:  # one block holds every row, so it and its tables can be kept
-                    mixture = self._whole or (self.first if length == 1 else self._mix(index))
-                    self._whole = mixture
-                part = function(mixture, *(array[index] for array in per_row))
-                if start == 0:
-                    result = np.empty((rows, *part.shape[1:]))
-                result[start : start + length] = part[: rows - start]
+                    if self._whole is None or len(self._whole.rows) != length:
+                        self._whole = self.first if length == 1 else self._mix(index)
+                    mixture = self._whole
+                return function(mixture, *(array[index] for array in per_row))[: rows - start]
+
+        if length >= rows:
+            return np.array(block(0), float)
+        with one_blas_thread():
+            part = block(0)  # alone, since it traces and compiles what the others use
+            what = f"A result of shape {(rows, *part.shape[1:])}"
+            memory.require(8 * rows * part[0].size, what, "Predict fewer rows at a time.")
+            result, failures = np.empty((rows, *part.shape[1:])), dict[int, Exception]()
+            result[:length] = part
+
+            def fill(start: int) -> None:
+                try:
+                    if not failures:
+                        result[start : start + length] = block(start)
+                except Exception as error:
+                    failures[start] = error
+
+            starts = range(length, rows, length)
+            # Two batched factorisations at once can deadlock.
+            if threads and not self.first.family.d.event_dim:
+                in_parallel(fill, starts)
+            else:
+                for start in starts:
+                    fill(start)
+        if failures:
+            raise failures[min(failures)]
         return result
 
+    @cached_property
+    def _linear(self) -> Forecasts | None:
+        """The components, if their moments follow from those of the points that make them."""
+        parts, first = self.components, self.first
+        if not (isinstance(parts, Forecasts) and parts.rows > 1 and parts.linear):
+            return None
+        with _numerics():
+            return parts if first.quick("mean") is not None and self.weights.all() else None
+
+    def map_of_mean(self, function: Callable[..., np.ndarray], *per_row: np.ndarray) -> np.ndarray:
+        """``map``, for a function that reads nothing of the mixture but its mean."""
+        if self._linear is None:
+            return self.map(function, *per_row)
+        centre = Blocks(self._linear.at((self.weights @ self._linear.points)[None]), np.ones(1))
+        return centre.map(function, *per_row, length=centre._length(_ROW))
+
+    def variance(self) -> np.ndarray:
+        parts = self._linear
+        z = parts.points if parts else np.empty((0, 0))
+        if parts is None or min(parts.rows, parts.size) < 8 * (z.shape[1] + 8):
+            return self.map(lambda mixture: mixture.variance)
+        # The points centre + each row of root have the draws' second moments about the centre.
+        centre = self.weights @ z
+        with one_blas_thread():
+            root = np.linalg.qr((z - centre) * np.sqrt(self.weights)[:, None], mode="r")
+        few = Blocks(parts.at(np.vstack([centre, centre + root])), np.ones(len(root) + 1))
+        noise = self.first.host.noise(None).reshape(-1)
+
+        def variance(mixture: Mixture) -> np.ndarray:
+            means = mixture.given.parameter("loc", mixture.shape)
+            gaps = means[:, 1:] - means[:, :1]
+            between = np.broadcast_to(np.einsum("ij,ij->i", gaps, gaps), mixture.lanes)
+            total = between.reshape(len(mixture.rows), -1) + noise
+            return mixture.valid(total.reshape(mixture.shape))
+
+        return few.map(variance, length=few._length(_ROW))
+
     def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws of shape (rows, n, ...). Each depends on the seed and its position alone."""
-        seed = int(rng.integers(2**63))
+        """Draws of shape (rows, n, ...), which do not depend on the size of the blocks."""
+        seed, parts = int(rng.integers(2**63)), self.components
         cumulative = np.cumsum(self.weights)
         picks = np.searchsorted(cumulative, rng.random(n) * cumulative[-1], side="right")
-        one = self.first.stack
+        if not sampling.in_numpy(self.first.family):
 
-        def draw(mixture: Mixture) -> np.ndarray:
-            tile = _ladder(n, BUDGET / (64 * len(mixture.rows) * self._width))
-            return sampling.draw(mixture, one, picks, seed, tile)
+            def draw(mixture: Mixture) -> np.ndarray:
+                tile = _ladder(n, BUDGET / (64 * len(mixture.rows) * self._width))
+                return sampling.with_jax(mixture, self.first.stack, picks, seed, tile)
 
-        return self.map(draw)
+            return self.map(draw, length=self._length(max(n, _TABLE)))
+        source, columns = self, cast(np.ndarray | slice, picks)
+        if isinstance(parts, Forecasts) and parts.rows > 1 and 2 * n <= parts.size:
+            # Only the picked draws are needed, padded so that few shapes are traced.
+            z = parts.points[np.resize(picks, _power_of_two(2 * n - 1))]
+            source, columns = Blocks(parts.at(z), np.ones(len(z)) / len(z)), slice(n)
+        numbers = max(n, source.components.size, _ROW) * math.prod(parts.shape)
+        group = _ladder(parts.rows, _STREAM / numbers)
+        return source.map(
+            lambda mixture: sampling.with_numpy(mixture, columns, seed, group),
+            length=max(group, source._length(max(n, _ROW))),
+        )

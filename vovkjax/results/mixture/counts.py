@@ -2,84 +2,34 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from vovkjax.results.mixture import kernels, table
+from vovkjax.results.mixture import host, kernels, table
 from vovkjax.results.mixture.base import Mixture
-from vovkjax.results.mixture.kernels import Stack
 from vovkjax.results.mixture.panels import Domain
 from vovkjax.results.mixture.table import TOLERANCE, Table
-from vovkjax.scores import functionals
-from vovkjax.scores.families import counts, view
 
-_LISTED = 2000  # the largest bulk of counts that is listed one by one
-_RUN = 16  # counts per compiled call
-
-
-@jax.jit
-def _first_terms(stack: Stack) -> tuple[Array, Array]:
-    """Each component's p(0) times its weight, and the least log p(0)."""
-    logs = stack.each(lambda d: functionals.log_prob(d, 0.0))
-    return stack.weighted(jnp.exp(logs)), stack.least(logs)
-
-
-@partial(jax.jit, donate_argnums=1)
-def _next_terms(stack: Stack, terms: Array, start: Array) -> tuple[Array, Array]:
-    """The terms a run later, and the mixture's masses on the way: p(k+1)/p(k) = (a + bk)/(k+1)."""
-
-    def coefficients(d: Any) -> tuple[Array, Array]:
-        family: Any = view(d)
-        if isinstance(family, counts.Poisson):
-            return jnp.broadcast_to(family.rate, d.batch_shape), jnp.zeros(d.batch_shape)
-        r, odds = family.shape_and_odds
-        failure = jnp.broadcast_to(odds / (1 + odds), d.batch_shape)
-        return r * failure, failure
-
-    a, b = (jnp.where(terms > 0, part, 0) for part in stack.each(coefficients))
-
-    def step(terms: Array, k: Array) -> tuple[Array, Array]:
-        return terms * (a + b * k) * (1 / (k + 1)), terms.sum(axis=0)
-
-    return jax.lax.scan(step, terms, start + jnp.arange(_RUN, dtype=float))
+_LISTED = 1 - 1e-9  # Quantiles beyond this level need more of the tail than a list has.
 
 
 class Counts(Mixture):
-    """A mixture over the integers."""
+    """A mixture over the integers: from a list of its masses, or if they are many, a table."""
 
     def _pmf(self, lane: np.ndarray, k: np.ndarray) -> np.ndarray:
-        matrix = self._matrix
-        if matrix is None:
-            return self._gather(kernels.density, lane, k)
-        column = k.clip(0, matrix.shape[1] - 1).astype(int)
-        return np.where(column == k, matrix[lane, column], 0.0)
+        return self._gather(kernels.density, lane, k)
+
+    def _listed(self, last: Any = np.inf, mass: float = 1.0) -> np.ndarray | None:
+        """p(0), p(1), … for each lane, at least until they pass ``last`` or add up to ``mass``."""
+        if "_matrix" in vars(self):
+            return self._matrix
+        return self.host.listed(last, mass) if isinstance(self.host, host.Counts) else None
 
     @cached_property
-    def _matrix(self) -> np.ndarray | None:
-        """p(0), p(1), … for each lane until they die out, where listing them is the fastest way.
-
-        From p(k) to p(k + 1) is one product, against several logarithms for p(k) itself.
-        """
-        if not isinstance(self.family, counts.Poisson | counts.NegativeBinomial):
-            return None
-        bulk = self._extent[1].max()
-        if not bulk <= _LISTED:
-            return None
-        terms, least = _first_terms(self.stack)
-        if not np.all(np.asarray(least) > -600):  # p(0) would underflow, or is NaN
-            return None
-        runs = []
-        for start in range(0, 8 * _LISTED, _RUN):
-            terms, run = _next_terms(self.stack, terms, start)
-            runs.append(np.asarray(run).reshape(_RUN, -1))
-            if start + _RUN > bulk and runs[-1][-1].max() < 1e-19:
-                return np.concatenate(runs).T
-        return None
+    def _matrix(self) -> Any:
+        return self._listed()
 
     @cached_property
     def _extent(self) -> tuple[np.ndarray, ...]:
@@ -97,28 +47,63 @@ class Counts(Mixture):
 
     def probs(self, outcomes: np.ndarray) -> np.ndarray:
         """The probability of each of ``outcomes``, along a last axis."""
-        lane = np.arange(np.prod(self.shape, dtype=int))[:, None]
+        lane = np.arange(self.lanes)[:, None]
         points = np.broadcast_to(outcomes, (len(lane), len(outcomes)))
         return self._pmf(lane, points).reshape(*self.shape, -1)
 
     @property
     def mode(self) -> Any:
-        return self._table.mode().reshape(self.shape)
+        if self._matrix is None:
+            return self._table.mode().reshape(self.shape)
+        tied = self._matrix >= self._matrix.max(axis=1, keepdims=True) * (1 - 1e-14)
+        return tied.argmax(axis=1).astype(float).reshape(self.shape)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
-        below = self._table.cdf(np.arange(y.size), y.ravel()).reshape(self.shape)
-        return np.where(y >= self.bounds[1], 1.0, below)
+        flat = y.ravel()
+        if (found := self.quick("cdf", flat)) is not None:
+            return found
+        if (listed := self._listed(last=flat)) is None:
+            below = self._table.cdf(np.arange(y.size), flat)
+        else:
+            below = np.vecdot(listed, np.arange(listed.shape[1]) <= flat[:, None]).clip(None, 1)
+        return np.where(y >= self.bounds[1], 1.0, below.reshape(self.shape))
+
+    def quantiles(self, levels: list[float]) -> np.ndarray:
+        if len(levels) > 1 and 0 < min(levels) <= max(levels) < _LISTED:
+            found = self._ranks(np.array(levels)[:, None])
+            if found is not None:
+                return found.T.reshape(*self.shape, -1)
+        return super().quantiles(levels)
+
+    def _ranks(self, q: np.ndarray) -> np.ndarray | None:
+        """The quantiles at levels of shape (..., lanes), if the masses can be listed."""
+        if (listed := self._listed(mass=q.max())) is None:
+            return None
+        return (listed.cumsum(axis=1)[:, :-1] < table.goal(q)[..., None]).sum(axis=-1, dtype=float)
 
     def _quantile(self, q: np.ndarray) -> np.ndarray:
+        listable = q.max() < _LISTED or isinstance(self, Classes)
+        if listable and (found := self._ranks(q)) is not None:
+            return found
         tail = min(q.min(), 1 - q.max())
         made = self._table if tail >= 1e-3 else self._tabulate(max(1e-4 * tail, 1e-13))
         return made.quantile(q)
 
     def power_integral(self, power: float) -> Any:
+        if self._matrix is not None:
+            return (self._matrix**power).sum(axis=1).reshape(self.shape)
         return self._accurate(*self._table.power_integral(power), f"a sum of p^{power:g}")
 
     def crps(self, y: Any) -> Any:
-        made, y = self._table, self._flat(y)
+        y = self._flat(y)
+        if self._matrix is not None:
+            last = self._matrix.shape[1] - 1
+            below = self._matrix[:, :-1].cumsum(axis=1)
+            above = self._matrix[:, :0:-1].cumsum(axis=1)[:, ::-1]
+            left = (y[:, None] - np.arange(last)).clip(0, 1)
+            total = (left * below**2 + (1 - left) * above**2).sum(axis=1)
+            return (total + np.abs(y - y.clip(0, last))).reshape(self.shape)
+        made = self._table
         inside, whole = np.clip(y, *made.span), np.floor(np.clip(y, *made.span))
         panels = made.panels._replace(
             values=made.cdf(made.panels.lane[:, None], made.panels.points)
@@ -135,13 +120,27 @@ class Classes(Counts):
 
     @cached_property
     def _matrix(self) -> np.ndarray:
-        probs = self.valid(kernels.probs(self.stack))
+        probs = self.valid(self.run(kernels.probs))
         return probs.reshape(-1, probs.shape[-1])
 
+    def _listed(self, last: Any = np.inf, mass: float = 1.0) -> np.ndarray:
+        return self._matrix
+
+    def _pmf(self, lane: np.ndarray, k: np.ndarray) -> np.ndarray:
+        column = k.clip(0, self._matrix.shape[1] - 1).astype(int)
+        return np.where(column == k, self._matrix[lane, column], 0.0)
+
+    def probs(self, outcomes: np.ndarray) -> np.ndarray:
+        return self._matrix[:, outcomes].reshape(*self.shape, -1)
+
     @cached_property
-    def _extent(self) -> tuple[np.ndarray, ...]:
-        low, high = self.bounds[0].ravel(), self.bounds[1].ravel()
-        return low, high, np.zeros_like(low)
+    def mean(self) -> Any:
+        return (self._matrix @ np.arange(self._matrix.shape[1], dtype=float)).reshape(self.shape)
+
+    @cached_property
+    def variance(self) -> np.ndarray:
+        gaps = np.arange(self._matrix.shape[1]) - self.mean.reshape(-1, 1)
+        return np.vecdot(self._matrix, gaps**2).reshape(self.shape)
 
     def log_prob(self, y: Any) -> Any:
         y = self._flat(y)
@@ -149,10 +148,3 @@ class Classes(Counts):
         if p.min() > 1e-290:
             return np.log(p)
         return super().log_prob(y.reshape(self.shape))
-
-    @property
-    def mode(self) -> Any:
-        return self._matrix.argmax(axis=-1).astype(float).reshape(self.shape)
-
-    def power_integral(self, power: float) -> Any:
-        return (self._matrix**power).sum(axis=-1).reshape(self.shape)

@@ -34,13 +34,13 @@ class Densities(Mixture):
     """A mixture of densities on the line."""
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
-        return self.valid(kernels.cdf(self.stack, y))
+        return self.valid(self.run(kernels.cdf, y))
 
     @cached_property
     def _axis(self) -> Axis:
         """From the moments; where there are none, or tails inflate them, from the quartiles."""
         low, high = self.bounds[0].ravel(), self.bounds[1].ravel()
-        mean, variance = (np.asarray(part).ravel() for part in kernels.moments(self.stack))
+        mean, variance = (np.asarray(part).ravel() for part in self._moments)
         axis = Axis.around(low, high, mean, np.sqrt(variance))
         usable = np.isfinite(variance) & (variance > 0)
         if usable.all():
@@ -85,9 +85,13 @@ class Densities(Mixture):
         return (self._table.error < 2 * TOLERANCE) & (self._table.tails < 1e-13)
 
     def _quantile(self, q: np.ndarray) -> np.ndarray:
+        central = q.min() >= 1e-3 and q.max() <= 1 - 1e-3
+        grid = central and getattr(self.host, "grid", None)
+        if grid and (found := grid.quantile(q)) is not None:
+            return found
         axis, root = self._axis, np.full(len(q), np.nan)
         quick = np.zeros(len(q), bool)
-        if isinstance(self.family, _SLOW_CDF) and q.min() >= 1e-3 and q.max() <= 1 - 1e-3:
+        if isinstance(self.family, _SLOW_CDF) and central:
             quick = self._tabulated
         if quick.any():
             lane, density = np.arange(len(q)), partial(self._call, kernels.density)
@@ -98,9 +102,13 @@ class Densities(Mixture):
         return root
 
     def power_integral(self, power: float) -> Any:
+        if (found := self.quick("power_integral", power)) is not None:
+            return found
         return self._accurate(*self._table.power_integral(power), f"an integral of p^{power:g}")
 
     def crps(self, y: Any) -> Any:
+        if (found := self.quick("crps", self._flat(y))) is not None:
+            return found
         axis, y, quick = self._axis, self._flat(y), self._tabulated
 
         def cdf(lane: np.ndarray, t: np.ndarray) -> np.ndarray:

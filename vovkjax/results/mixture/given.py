@@ -34,6 +34,21 @@ class Given:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], self.forecast(self.values[index]))
 
 
+@dataclass(frozen=True, eq=False)
+class Head:
+    """The first rows of other components."""
+
+    whole: Any
+    rows: int
+
+    size = property(lambda self: self.whole.size)
+    shape = property(lambda self: self.whole.shape)
+    site = property(lambda self: self.whole.site)
+
+    def block(self, index: np.ndarray) -> Distribution:
+        return self.whole.block(index)
+
+
 def over_classes(values: Any) -> Distribution:
     """The distribution with these probabilities along its last axis."""
     return dist.CategoricalProbs(values, validate_args=False)

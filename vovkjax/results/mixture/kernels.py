@@ -7,6 +7,7 @@ and a long computation can be interrupted. A component of weight zero is ignored
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -29,17 +30,32 @@ class Stack:
     """A stacked distribution and its weights, flattened once since NumPyro is slow to flatten."""
 
     tree: Any
-    leaves: list[Array]
-    weights: Array
+    leaves: list[Any]
+    weights: Any
 
     @classmethod
-    def of(cls, stacked: Distribution, weights: Array) -> Stack:
+    def of(cls, stacked: Distribution, weights: Array | np.ndarray) -> Stack:
         leaves, tree = jax.tree.flatten(stacked)
         return cls(tree, leaves, weights)
 
     def first(self) -> Family:
         """A view of the first component, on the host, to tell what kind they all are."""
         return view(self.tree.unflatten([np.asarray(leaf)[0, ...] for leaf in self.leaves]))
+
+    @property
+    def on_host(self) -> bool:
+        arrays = (leaf for leaf in self.leaves if isinstance(leaf, Array))
+        return all(device.platform == "cpu" for leaf in arrays for device in leaf.devices())
+
+    def parameter(self, name: str, shape: tuple[int, ...], events: int = 0) -> np.ndarray:
+        """A parameter as lanes × … × components, where ``shape`` holds the lanes and ``events``
+        axes of its own come between. One that all lanes share has one lane."""
+        value = np.asarray(getattr(self.tree.unflatten(self.leaves), name), float)
+        value = value.transpose(*range(1, value.ndim), 0)
+        own = value.shape[value.ndim - 1 - events :]
+        if value.size != math.prod(own) and value.shape != shape + own:
+            value = np.broadcast_to(value, shape + own)
+        return value.reshape(-1, *own)
 
     def each(self, function: Callable[[Distribution], Any]) -> Any:
         """``function`` of every component, along a first axis."""

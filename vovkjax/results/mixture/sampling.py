@@ -15,21 +15,55 @@ from vovkjax.results.mixture.base import Mixture
 from vovkjax.results.mixture.kernels import Stack
 from vovkjax.scores import functionals
 from vovkjax.scores.families import counts, finite, location_scale, skewed, view
+from vovkjax.scores.families.base import Family
+
+Parameters = dict[str, np.ndarray]
 
 
-def _binomial(rng: np.random.Generator, p: dict[str, np.ndarray]) -> np.ndarray:
-    chance = 1 / (1 + np.exp(-p["logits"])) if "logits" in p else p["probs"]
-    return rng.binomial(np.asarray(p.get("total_count", 1), int), chance)
+def _chance(p: Parameters) -> np.ndarray:
+    return 1 / (1 + np.exp(-p["logits"])) if "logits" in p else p["probs"]
 
 
-def _gamma(rng: np.random.Generator, p: dict[str, np.ndarray]) -> np.ndarray:
-    return rng.gamma(p["concentration"], 1 / p["rate"])
+def _require(valid: np.ndarray) -> None:
+    if not valid.all():
+        raise ValueError("invalid parameter")  # as NumPy's own samplers do
+
+
+def _normal(rng: np.random.Generator, p: Parameters) -> np.ndarray:
+    _require(p["scale"] >= 0)
+    return p["loc"] + p["scale"] * rng.standard_normal(p["loc"].shape)
+
+
+def _bernoulli(rng: np.random.Generator, p: Parameters) -> np.ndarray:
+    chance = _chance(p)
+    _require((chance >= 0) & (chance <= 1))
+    return rng.random(chance.shape) < chance
+
+
+def _categorical(rng: np.random.Generator, p: Parameters) -> np.ndarray:
+    below = np.exp(p["logits"] - p["logits"].max(axis=1, keepdims=True))
+    for k in range(1, below.shape[1]):
+        below[:, k] += below[:, k - 1]
+    _require(below[:, -1] > 0)
+    level = below[:, -1] * rng.random(below[:, -1].shape)
+    return (below[:, :-1] <= level[:, None]).sum(axis=1)
+
+
+def _geometric(rng: np.random.Generator, p: Parameters) -> np.ndarray:
+    rate = np.log1p(np.exp(p["logits"])) if "logits" in p else -np.log1p(-p["probs"])
+    _require(rate >= 0)
+    return np.floor(rng.standard_exponential(rate.shape) / rate)
+
+
+def _gamma(rng: np.random.Generator, p: Parameters) -> np.ndarray:
+    _require(p["rate"] >= 0)
+    return rng.standard_gamma(p["concentration"]) / p["rate"]
 
 
 # NumPy's samplers compile nothing and are many times faster at rejection. JAX's Poisson sampler
 # also works in float32, which distorts large counts.
-_NUMPY: dict[type, Callable[[np.random.Generator, dict[str, np.ndarray]], np.ndarray]] = {
-    location_scale.Normal: lambda rng, p: rng.normal(p["loc"], p["scale"]),
+_NUMPY: dict[type, Callable[[np.random.Generator, Parameters], np.ndarray]] = {
+    location_scale.Normal: _normal,
     location_scale.StudentT: lambda rng, p: rng.normal(
         p["loc"], p["scale"] * np.sqrt(p["df"] / rng.chisquare(p["df"]))
     ),
@@ -37,19 +71,23 @@ _NUMPY: dict[type, Callable[[np.random.Generator, dict[str, np.ndarray]], np.nda
     skewed.Beta: lambda rng, p: rng.beta(p["concentration1"], p["concentration0"]),
     counts.Poisson: lambda rng, p: rng.poisson(p["rate"]),
     counts.NegativeBinomial: lambda rng, p: rng.poisson(_gamma(rng, p)),
-    counts.Binomial: _binomial,
-    finite.BernoulliLogits: _binomial,
-    finite.BernoulliProbs: _binomial,
+    counts.Geometric: _geometric,
+    counts.Binomial: lambda rng, p: rng.binomial(p["total_count"].astype(int), _chance(p)),
+    finite.BernoulliLogits: _bernoulli,
+    finite.BernoulliProbs: _bernoulli,
+    finite.CategoricalLogits: _categorical,
 }
 
 
-def draw(mixture: Mixture, one: Stack, picks: np.ndarray, seed: int, tile: int) -> np.ndarray:
+def in_numpy(family: Family) -> bool:
+    return type(family) in _NUMPY
+
+
+def with_jax(mixture: Mixture, one: Stack, picks: np.ndarray, seed: int, tile: int) -> np.ndarray:
     """Outcomes of shape (rows, len(picks), ...), column j from component ``picks[j]``.
 
-    ``one`` is the stack of a block of one row. JAX draws ``tile`` columns at a time.
+    ``one`` is the stack of a block of one row. ``tile`` columns are drawn at a time.
     """
-    if type(mixture.family) in _NUMPY:
-        return mixture.valid(_with_numpy(mixture, picks, seed))
     mixture.valid(_validity(mixture.stack))  # a sampler that rejects might never end on a NaN
     # A leaf holds the rows along the axis, if any, that is longer than for one row.
     axes = tuple(
@@ -64,27 +102,32 @@ def draw(mixture: Mixture, one: Stack, picks: np.ndarray, seed: int, tile: int) 
     return mixture.valid(np.concatenate(parts, axis=1))
 
 
-def _with_numpy(mixture: Mixture, picks: np.ndarray, seed: int) -> np.ndarray:
-    stack, sampler = mixture.stack, _NUMPY[type(mixture.family)]
-    stacked = stack.tree.unflatten([np.asarray(leaf) for leaf in stack.leaves])
-    parameters = {}
-    for name in ("loc", "scale", "df", "rate", "concentration", *stacked.arg_constraints):
-        value = vars(stacked).get(name)
-        if value is not None:
-            missing = tuple(range(1, len(mixture.shape) + 2 - value.ndim))
-            shape = value.shape[:1] + mixture.shape
-            parameters[name] = np.broadcast_to(np.expand_dims(value, missing), shape)
-    draws = np.full((len(mixture.rows), len(picks), *mixture.shape[1:]), np.nan)
-    for i, row in enumerate(mixture.rows):
-        if i and row == mixture.rows[i - 1]:
-            draws[i:] = 0  # padding
-            break
+def with_numpy(mixture: Mixture, picks: np.ndarray | slice, seed: int, group: int) -> np.ndarray:
+    """As ``with_jax``. Each ``group`` of rows has its own stream, and lies within one block."""
+    d, sampler = mixture.family.d, _NUMPY[type(mixture.family)]
+    events, parameters = int(isinstance(mixture.family, finite.CategoricalLogits)), {}
+    for name in {"loc", "scale", "df", "rate", "concentration", *d.arg_constraints} & {*vars(d)}:
+        value = mixture.given.parameter(name, mixture.shape, events)[..., picks]
+        parameters[name] = np.broadcast_to(value, (mixture.lanes, *value.shape[1:]))
+    entries, first = mixture.lanes // len(mixture.rows), mixture.rows[0]
+    count = mixture.rows[-1] + 1 - first  # without the padding
+    draws = np.zeros((mixture.lanes, value.shape[-1]))
+
+    def fill(start: int, stop: int) -> None:
+        lanes = slice(start * entries, stop * entries)
+        rng = np.random.default_rng([seed, first + start])
         try:
-            chosen = {name: value[picks, i] for name, value in parameters.items()}
-            draws[i] = sampler(np.random.default_rng([seed, row]), chosen)
-        except ValueError:
-            break  # an invalid parameter, which the NaN left in this row reports
-    return draws
+            draws[lanes] = sampler(rng, {name: part[lanes] for name, part in parameters.items()})
+        except ValueError:  # an invalid parameter, whose row a NaN will report
+            if stop - start == 1:
+                draws[lanes] = np.nan
+            else:
+                fill(start, (start + stop) // 2)
+                fill((start + stop) // 2, stop)
+
+    for start in range(0, count, group):
+        fill(start, min(start + group, count))
+    return mixture.valid(np.moveaxis(draws.reshape(*mixture.shape, -1), -1, 1))
 
 
 @jax.jit

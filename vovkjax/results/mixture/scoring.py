@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,28 +26,48 @@ def row_losses(mixture: Mixture, score: Score, y: np.ndarray) -> np.ndarray:
 
 def entry_losses(mixture: Mixture, score: Score, y: np.ndarray) -> np.ndarray:
     """The loss of each entry's own mixture."""
-    if isinstance(mixture.family, points.Delta):
+    if isinstance(mixture.family, points.Delta) and isinstance(score, distance_rules.DistanceRule):
+        losses = _entry_losses(mixture, score, y, _Point(mixture.mean))
+    elif isinstance(mixture.family, points.Delta):
         losses = score(_point(mixture, score), y)
     elif isinstance(unclipped(score), custom.Function):
         losses = score(MixtureDistribution(mixture), y.astype(int) if mixture.discrete else y)
     else:
-        losses = _entry_losses(mixture, score, y)
+        losses = _entry_losses(mixture, score, y, mixture)
     found = np.asarray(losses, float)
     mixture.refuse(np.isnan(found), f"has the loss NaN under {score.name}. Check that function")
     return found
+
+
+def reads_only_mean(score: Score, point: bool) -> bool:
+    """Whether the loss needs nothing else of a mixture, which may be one of points."""
+    rule = distance_rules.DistanceRule if point else distance_rules.SquaredError
+    return isinstance(unclipped(score), rule)
 
 
 def unclipped(score: Score) -> Score:
     return unclipped(score.loss) if isinstance(score, custom.Clipped) else score
 
 
-def _entry_losses(mixture: Mixture, score: Score, y: np.ndarray) -> Any:
+class _Point(NamedTuple):
+    """What a distance rule asks of a point forecast."""
+
+    mean: np.ndarray
+
+    def quantile(self, q: float) -> np.ndarray:
+        return self.mean
+
+    def crps(self, y: np.ndarray) -> np.ndarray:
+        return np.abs(y - self.mean)
+
+
+def _entry_losses(mixture: Mixture, score: Score, y: np.ndarray, forecast: Any) -> Any:
     if isinstance(score, custom.Clipped):
-        return np.clip(_entry_losses(mixture, score.loss, y), score.low, score.high)
+        return np.clip(_entry_losses(mixture, score.loss, y, forecast), score.low, score.high)
     try:
         if isinstance(score, density_rules.DensityRule) and not mixture.family.has_density:
             raise ModelError("It mixes probabilities with densities. Use the loss 'log'.")
-        losses = np.asarray(score.of(mixture, y))
+        losses = np.asarray(score.of(forecast, y))
     except ModelError as error:
         name = type(mixture.family.d).__name__
         raise ModelError(f"The loss {score.name} cannot score this {name}. {error}") from None

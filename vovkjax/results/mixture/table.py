@@ -113,11 +113,11 @@ class Table:
 
     def quantile(self, q: np.ndarray) -> np.ndarray:
         """The least integer at which F reaches q, up to rounding."""
-        lane, goal = np.arange(len(q)), q - np.minimum(1e-12, 1e-3 * q)
+        lane = np.arange(len(q))
         low, high = self.span[0] - 1, self.span[1] - 1
         for _ in range(int(np.log2(np.max(high - low))) + 1):
             middle = np.ceil((low + high) / 2)
-            reached = self.cdf(lane, middle) >= goal
+            reached = self.cdf(lane, middle) >= goal(q)
             low, high = np.where(reached, low, middle), np.where(reached, middle, high)
         return high
 
@@ -136,6 +136,11 @@ class Table:
                 tied = panels.values >= best[:, None] * (1 - 1e-14)
                 return np.minimum.reduceat(np.where(tied, panels.points, np.inf).min(1), first)
             panels = finer
+
+
+def goal(q: np.ndarray) -> np.ndarray:
+    """Just under q, so that a level which the masses add up to exactly counts as met."""
+    return q - np.minimum(1e-12, 1e-3 * q)
 
 
 def of_counts(
