@@ -222,8 +222,8 @@ def test_many_rows_take_bounded_blocks_and_no_new_compilation():
 
     def run(rows):
         loc = np.broadcast_to(np.linspace(0, 1, rows), (4000, rows))
-        forecast = Predictive(Spy(dist.Normal, (loc, np.ones(4000))))
-        np.testing.assert_allclose(forecast.score(0, "log"), -stats.norm.logpdf(loc[0]))
+        forecast = Predictive(Spy(dist.Laplace, (loc, np.ones(4000))))
+        np.testing.assert_allclose(forecast.score(0, "log"), -stats.laplace.logpdf(loc[0]))
 
     def listen(event, duration, **_):
         compiled.extend([event] if "backend_compile" in event else [])

@@ -7,7 +7,7 @@ compile that for each shape, and then runs it no faster than NumPy does.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,12 +56,12 @@ class Eager:
     def __init__(self, program: Program) -> None:
         self._tree = jax.tree.structure(program.shapes)
         self._slots: list[Any] = [None] * len(program.jaxpr.in_avals)
-        equations: list[tuple[Any, list[int], list[int]]] = []
+        equations: dict[Hashable, tuple[Any, list[int], list[int]]] = {}
         self._outputs = self._inline(program.jaxpr, range(len(self._slots)), equations)
         needed, self._steps = set(self._outputs), list[_Step]()
         #: The number of entries in each array that the program makes, apart from views.
         self.sizes: list[int] = []
-        for eqn, inputs, outputs in reversed(equations):
+        for eqn, inputs, outputs in reversed(equations.values()):
             if not needed.isdisjoint(outputs):
                 step = _Step(_operation(eqn), inputs, outputs[0], [*set(inputs) - needed])
                 self._steps.insert(0, step)
@@ -73,7 +73,7 @@ class Eager:
         self._slots.append(value)
         return len(self._slots) - 1
 
-    def _inline(self, closed: Any, inputs: Sequence[int], equations: list[Any]) -> list[int]:
+    def _inline(self, closed: Any, inputs: Sequence[int], equations: dict[Any, Any]) -> list[int]:
         jaxpr = getattr(closed, "jaxpr", closed)
         consts = [self._slot(value) for value in getattr(closed, "consts", ())]
         slots = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
@@ -90,8 +90,11 @@ class Eager:
                 body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
                 outputs = self._inline(body, read(eqn.invars), equations)
             else:
-                outputs = [self._slot() for _ in eqn.outvars]
-                equations.append((eqn, read(eqn.invars), outputs))
+                operands = read(eqn.invars)
+                key = _identity(eqn), tuple(operands)
+                if key not in equations:
+                    equations[key] = eqn, operands, [self._slot() for _ in eqn.outvars]
+                outputs = equations[key][2]
             slots.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
@@ -103,7 +106,7 @@ class Eager:
                 values[output] = operation(*[values[i] for i in inputs])
                 for i in last_read:
                     values[i] = None
-        return self._tree.unflatten([np.asarray(values[i]) for i in self._outputs])
+        return jax.tree.unflatten(self._tree, [np.asarray(values[i]) for i in self._outputs])
 
 
 def eager(program: Program) -> Eager | None:
@@ -117,6 +120,18 @@ def eager(program: Program) -> Eager | None:
 
 
 _VIEWS = frozenset("broadcast_in_dim reshape slice squeeze transpose".split())
+
+
+def _identity(eqn: Any) -> Hashable:
+    """Equal for steps that make the same of the same inputs. NumPyro repeats some."""
+    name = eqn.primitive.name
+    if name in _ELEMENTWISE or name == "div":
+        return name
+    if name in ("broadcast_in_dim", "reshape") and eqn.params.get("dimensions") is None:
+        before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+        if before.size == after.size:
+            return after.shape
+    return object()
 
 
 def _operation(eqn: Any) -> Operation:
@@ -133,6 +148,8 @@ def _operation(eqn: Any) -> Operation:
             return lambda x: _REDUCTIONS[name](x, p["axes"]).astype(dtype)
         case "div" if dtype.kind == "f":
             return np.divide
+        case "rem" if dtype.kind == "f":
+            return np.fmod
         case "integer_pow":
             return lambda x: x ** p["y"]
         case "lgamma":

@@ -257,7 +257,7 @@ class Forecasts:
         if "linear" not in vars(program):
             inputs = [Flow(AFFINE), *(Flow(CONSTANT, frozenset({name})) for name in names)]
             flows = follow(program.jaxpr, inputs, Findings())
-            d = jax.tree.structure(program.shapes).unflatten(flows)
+            d = jax.tree.unflatten(jax.tree.structure(program.shapes), flows)
             centre, noise = (d.loc, d.scale) if type(d) is dist.Normal else (d.v, Flow())
             varying = noise.columns & set(self._target.bound.rows)
             vars(program)["linear"] = centre.form in (AFFINE, CONSTANT) and not varying

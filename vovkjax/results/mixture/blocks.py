@@ -67,6 +67,13 @@ def _numerics() -> Iterator[None]:
         yield
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system once there is twice as much as the largest array
+    that it has freed. Every block would then fault its pages in anew, which takes several times as
+    long as the arithmetic. This array is never touched, so it costs nothing."""
+    np.empty(8 * _CACHED, np.uint8)
+
+
 def _ladder(wanted: int, most: float) -> int:
     """The least power of 4 that holds ``wanted``, or the greatest power of 2 within ``most``.
 
@@ -114,10 +121,14 @@ class Blocks:
     def __init__(self, components: Components, weights: np.ndarray) -> None:
         self.components, self.weights = components, weights
         self._whole: Mixture | None = None
+        self._views: dict[int, Family] = {}
 
     def _mix(self, index: np.ndarray) -> Mixture:
         stack = Stack.of(self.components.block(index), self.weights)
-        family = stack.first()
+        # The view only tells the kind, unless a support depends on the parameters.
+        family = self._views.get(len(index)) or stack.first()
+        if family.d.event_dim == 0 and host.covers(stack, family):
+            self._views[len(index)] = family
         return _kind(family)(stack, family, index, self.components.site)
 
     @cached_property
@@ -178,6 +189,8 @@ class Blocks:
                     mixture = self._whole
                 return function(mixture, *(array[index] for array in per_row))[: rows - start]
 
+        if rows > 1:
+            _keep_freed_memory()
         if length >= rows:
             return np.array(block(0), float)
         with one_blas_thread():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vovkjax.results.mixture import host, kernels, table
+from vovkjax.results.mixture import kernels, table
 from vovkjax.results.mixture.base import Mixture
 from vovkjax.results.mixture.panels import Domain
 from vovkjax.results.mixture.table import TOLERANCE, Table
@@ -25,7 +25,7 @@ class Counts(Mixture):
         """p(0), p(1), … for each lane, at least until they pass ``last`` or add up to ``mass``."""
         if "_matrix" in vars(self):
             return self._matrix
-        return self.host.listed(last, mass) if isinstance(self.host, host.Counts) else None
+        return self.host.listed(last, mass) if hasattr(self.host, "listed") else None
 
     @cached_property
     def _matrix(self) -> Any:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -36,7 +36,13 @@ class Stack:
     @classmethod
     def of(cls, stacked: Distribution, weights: Array | np.ndarray) -> Stack:
         leaves, tree = jax.tree.flatten(stacked)
-        return cls(tree, leaves, weights)
+        stack = cls(tree, leaves, weights)
+        vars(stack)["stacked"] = stacked
+        return stack
+
+    @cached_property
+    def stacked(self) -> Distribution:
+        return self.tree.unflatten(self.leaves)
 
     def first(self) -> Family:
         """A view of the first component, on the host, to tell what kind they all are."""
@@ -50,7 +56,7 @@ class Stack:
     def parameter(self, name: str, shape: tuple[int, ...], events: int = 0) -> np.ndarray:
         """A parameter as lanes × … × components, where ``shape`` holds the lanes and ``events``
         axes of its own come between. One that all lanes share has one lane."""
-        value = np.asarray(getattr(self.tree.unflatten(self.leaves), name), float)
+        value = np.asarray(getattr(self.stacked, name), float)
         value = value.transpose(*range(1, value.ndim), 0)
         own = value.shape[value.ndim - 1 - events :]
         if value.size != math.prod(own) and value.shape != shape + own:

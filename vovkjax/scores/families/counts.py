@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from vovkjax.scores import incomplete, special
+from vovkjax.scores.families import parseval, recurrence
 from vovkjax.scores.families.base import Family
-from vovkjax.scores.families.parseval import squared_norm
 from vovkjax.scores.quadrature import BLOCKS, ahead, block_edges, invert, summation_nodes
 from vovkjax.scores.special import deviance, limits, real, safe_log, softplus, stirling_gap, times
 
@@ -140,7 +140,7 @@ class Poisson(Counts):
 
     def cdf(self, y: ArrayLike) -> Array:
         k = jnp.floor(jnp.clip(real(y), 0, limits()[1]))
-        return jnp.where(real(y) < 0, 0, incomplete.gammaincc(k + 1, self.rate))
+        return jnp.where(real(y) < 0, 0, recurrence.poisson(self.rate, k))
 
     def power_integral(self, power: float) -> Array:
         if power == 2:
@@ -193,15 +193,28 @@ class NegativeBinomial(Counts):
     def cdf(self, y: ArrayLike) -> Array:
         r, odds = self.shape_and_odds
         k = jnp.floor(jnp.clip(real(y), 0, limits()[1]))
-        return jnp.where(real(y) < 0, 0, incomplete.betainc(r, k + 1, -safe_log(odds)))
+        below = recurrence.negative_binomial(r, odds, k, jnp.exp(self.log_density(k)))
+        return jnp.where(real(y) < 0, 0, below)
 
     def power_integral(self, power: float) -> Array:
         if power != 2:
             return super().power_integral(power)
+        return self._parseval(*self.shape_and_odds, False)
+
+    def _parseval(self, r: Array, odds: Array, cosine: bool) -> Array:
         self.grid.used = True
-        r, odds = self.shape_and_odds
         growth = 4 * odds * (1 + jnp.minimum(odds, limits()[1] / 16))
-        return squared_norm(r, growth, self.grid.fine)
+        return parseval.negative_binomial(r, growth, cosine, self.grid.fine)
+
+    def crps(self, y: ArrayLike) -> Array:
+        """Wei and Held (2014), with their hypergeometric function as an integral."""
+        y, (r, odds) = real(y), self.shape_and_odds
+        overflowed = (odds > limits()[1] / 16) | (r * odds > limits()[1])
+        odds, k = jnp.where(overflowed, 1, odds), jnp.floor(jnp.maximum(y, 0))
+        shortfall = jnp.where(y < 0, 0, (k + r) * odds * jnp.exp(self.log_density(k)))
+        pair = 2 * r * odds * ((1 + odds) * self._parseval(r + 1, odds, True))
+        value = (y - r * odds) * (2 * self.cdf(y) - 1) + 2 * shortfall - pair
+        return jnp.where(overflowed, jnp.inf, value)
 
 
 class Geometric(Counts):
@@ -271,6 +284,12 @@ class Binomial(Counts):
         log_p, log_q = _success_and_failure(self)
         value = incomplete.betainc(jnp.maximum(n - inner, 1), inner + 1, log_q - log_p)
         return jnp.where(k < 0, 0, jnp.where(k >= n, 1, value))
+
+    def power_integral(self, power: float) -> Array:
+        if power != 2:
+            return super().power_integral(power)
+        spread = jnp.exp(jnp.add(*_success_and_failure(self)))
+        return parseval.binomial(self.parameter("total_count"), 4 * spread, False)
 
 
 class BetaBinomial(Counts):

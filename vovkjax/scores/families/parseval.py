@@ -1,25 +1,28 @@
-"""Σ p² for the negative binomial, in a time that does not grow with the counts.
+"""Σ p² and E|X − X′| for counts, in a time that does not grow with them.
 
-By Parseval's identity it is (1/π) ∫ |φ(t)|² dt over [0, π], where the characteristic function has
-|φ(t)|² = (1 + g sin²(t/2))⁻ʳ and g = 4 × variance / r. The integral is taken in u = log tan(t/2).
+By Parseval's identity Σ p² is (1/π) ∫ |φ(t)|² dt over [0, π]. For the negative binomial
+|φ(t)|² = (1 + g sin²(t/2))⁻ʳ, with g = 4 × variance / r, and for the binomial r = −n. Integrating
+by parts, ½E|X − X′| is 2 × variance times the same integral with r + 1 and the factor cos²(t/2).
 """
 
 from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from vovkjax.scores.quadrature import ahead
 from vovkjax.scores.special import real
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _sums(r: Array, g: Array, fine: bool, slopes: bool) -> list[Array]:
-    """The integral and, with ``slopes``, its derivatives in r and g, in one pass."""
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _sums(r: Array, g: Array, cosine: bool, fine: bool, slopes: bool) -> list[Array]:
+    """The integral and, with ``slopes``, its derivatives in r and g, in u = log tan(t/2)."""
     # The integrand bends at u = knee. It then dies within `reach`, or else bends again at 0.
     knee = -0.5 * (jnp.log1p(g) + jnp.log1p(r * jnp.tanh(g)))
     reach = jnp.minimum(-knee, 1 + 8 / jnp.maximum(2 * r - 1, 1e-3))
@@ -35,6 +38,8 @@ def _sums(r: Array, g: Array, fine: bool, slopes: bool) -> list[Array]:
         sine_squared = jnp.where(u < 0, small**2, 1) * shrink
         log_base = jnp.log1p(g * sine_squared)
         term = (slope + node[2]) * small * shrink * jnp.exp(-r * log_base)
+        if cosine:
+            term *= jnp.where(u < 0, 1, small**2) * shrink
         terms = [term, -term * log_base, -term * r * sine_squared / (1 + g * sine_squared)]
         return [total + term for total, term in zip(totals, terms, strict=False)], None
 
@@ -42,14 +47,33 @@ def _sums(r: Array, g: Array, fine: bool, slopes: bool) -> list[Array]:
     return [total * (2 * step / math.pi) for total in totals]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def squared_norm(r: Array, g: Array, fine: bool) -> Array:
-    return _sums(r, g, fine, False)[0]
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def negative_binomial(r: Array, g: Array, cosine: bool, fine: bool) -> Array:
+    """(1/π) ∫ (1 + g sin²(t/2))⁻ʳ dt, with the factor cos²(t/2) if ``cosine``."""
+    return _sums(r, g, cosine, fine, False)[0]
 
 
-@squared_norm.defjvp
-def _squared_norm_jvp(
-    fine: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+@negative_binomial.defjvp
+def _negative_binomial_jvp(
+    cosine: bool, fine: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    value, by_r, by_g = _sums(*primals, fine, True)
+    value, by_r, by_g = _sums(*primals, cosine, fine, True)
     return value, by_r * tangents[0] + by_g * tangents[1]
+
+
+@partial(jax.jit, static_argnums=2)
+def binomial(n: Array, g: Array, cosine: bool) -> Array:
+    """(1/π) ∫ (1 − g sin²(t/2))ⁿ dt, with the factor cos²(t/2) if ``cosine``.
+
+    The integrand is periodic, or below exp(−depth) where the nodes stop, so the midpoint rule is
+    exact to rounding.
+    """
+    depth, count = (36, 20) if g.dtype == jnp.float64 else (17, 10)
+    reach = lax.stop_gradient(jnp.arcsin(lax.rsqrt(jnp.maximum(n * g / depth, 1))))
+    x = ahead((np.arange(count) + 0.5) / count, reach.ndim) * reach
+    series: Any = 1.0  # sin(x) / x, since XLA does not vectorise the sine on a CPU
+    for k in range(count, 0, -1):
+        series = 1 - series * (x * x) * (1 / (2 * k * (2 * k + 1)))
+    sine_squared = (x * series) ** 2
+    terms = jnp.exp(n * jnp.log1p(-g * sine_squared))
+    return (terms * (1 - sine_squared) if cosine else terms).sum(0) * reach * (2 / math.pi / count)

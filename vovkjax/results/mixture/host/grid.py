@@ -11,15 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vovkjax.results.mixture.host.base import average
+
 _STEP = 0.6  # h / τ, which makes that error 3e-12
 _REACH = 7.0  # deviations beyond every component, which leaves out a mass of 3e-12
 _MOST = 400  # nodes
 _RUN = 40  # nodes between two exponentials. Over many more, the products would overflow.
-
-
-def average(terms: np.ndarray, scale: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Σ weights · scale · terms for each lane, in one pass where the lanes share ``scale``."""
-    return terms @ (scale[0] * weights) if len(scale) == 1 else (terms * scale) @ weights
 
 
 def _bell(z: np.ndarray) -> np.ndarray:
