@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array
 
 from vovkjax.engines.ball import Ball, times
+from vovkjax.target.density import Density
 from vovkjax.target.programs import in_blocks, in_parallel
-from vovkjax.target.target import Density, Target
+from vovkjax.target.target import Target
 
 _TRUSTED = 16  # steps for which a shared Hessian is believed
 _ROUNDS = 60
@@ -179,7 +180,7 @@ class _Descent:
 
     def _measure(self, index: np.ndarray) -> np.ndarray:
         """Take roots from the exact Hessians. Returns their least scaled eigenvalues."""
-        program = self.target.compile(_hessian)
+        program = self.target.compile(_hessian, self.target.width(128))
         hessians = np.stack(in_parallel(lambda k: program(self.x[k], self.weights[k]), index))
         hessians = np.nan_to_num(hessians, posinf=0, neginf=0)
         if ball := self._ball(index):  # A sliver of the multiplier keeps flat directions finite.
@@ -251,11 +252,11 @@ def _slopes(density: Density, x: Array, weights: Array) -> Array:
     return jnp.column_stack([losses.sum(axis=1), units, *pull_back(weights)])
 
 
-def _hessian(density: Density, x: Array, weights: Array) -> Array:
+def _hessian(density: Density, width: int, x: Array, weights: Array) -> Array:
     def gradient(x: Array) -> Array:
         return jax.vjp(lambda x: density.program(x, density.operands.arrays)[2], x)[1](weights)[0]
 
     product = jax.linearize(gradient, x)[1]
-    if len(x) <= 128:
+    if len(x) <= width:
         return jax.vmap(product)(jnp.eye(len(x)))
-    return jax.lax.map(product, jnp.eye(len(x)), batch_size=128)
+    return jax.lax.map(product, jnp.eye(len(x)), batch_size=width)

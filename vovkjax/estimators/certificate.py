@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import math
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from vovkjax.display import card
 from vovkjax.estimators import certify_conditions as conditions
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
 from vovkjax.scores.families import finite, view
+from vovkjax.target.devices import precision
 from vovkjax.target.forecast import Forecasts
 
 
@@ -155,8 +156,7 @@ class Certificate:
             "Empirical risk, best constant": "none" if baseline is None else f"{baseline:.3g}",
             "eta": f"{self.eta:.3g}, one of {len(self.etas)}",
         }
-        cells = "".join(f"<tr><th>{name}</th><td>{value}</td></tr>" for name, value in rows.items())
-        return f"<table>{cells}</table><p>{html.escape(self.statement)}</p>"
+        return card(f"Certificate of {self._loss} risk", rows | {"Claim": self.statement})
 
 
 class _Votes(Forecasts):
@@ -167,7 +167,7 @@ class _Votes(Forecasts):
     """
 
     def block(self, index: np.ndarray) -> dist.Distribution:
-        with jax.enable_x64(True):
+        with precision(np.float64):
             return _vote(super().block(index))
 
 

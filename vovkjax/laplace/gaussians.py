@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vovkjax.calibration.choose import prepared
+from vovkjax.display import card
 from vovkjax.engines import curvature
 from vovkjax.engines.frame import Frame
 from vovkjax.engines.minimiser import Minimum, minimise
@@ -18,9 +19,9 @@ from vovkjax.engines.sandwich import too_few_units
 from vovkjax.engines.search import find_modes
 from vovkjax.errors import ModelError
 from vovkjax.models.model import Model
-from vovkjax.options import generator
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.devices import devices_and_generator
 from vovkjax.target.forecast import require_separate_rows
 from vovkjax.target.names import exact_names
 from vovkjax.target.programs import one_blas_thread
@@ -41,6 +42,8 @@ class Gaussian:
         eta: the learning rate.
     """
 
+    _title: str
+
     def __init__(self, target: Target, frame: Frame) -> None:
         self._target, self._frame = target, frame
         self.mean, self.cov = frame.mean.copy(), frame.scale @ frame.scale.T
@@ -53,8 +56,13 @@ class Gaussian:
         return pd.DataFrame({"mean": self.mean, "sd": np.diag(self.cov) ** 0.5}, self.names)
 
     def __repr__(self) -> str:
-        sites = ", ".join(self._target.structure.shapes)
-        return f"<Gaussian {type(self).__name__.lower()} of {sites}: eta {self.eta:.4g}>"
+        sites, loss = ", ".join(self._target.structure.shapes), self._target.loss_name
+        return f"<{self._title} of {sites}: {loss} loss, eta {self.eta:.4g}>"
+
+    def _repr_html_(self) -> str:
+        facts = {"Loss": self._target.loss_name, "eta": self.eta}
+        facts["Log normaliser"] = getattr(self, "log_normalizer", None)
+        return card(self._title, facts, self.summary())
 
 
 class Approximation(Gaussian):
@@ -63,6 +71,8 @@ class Approximation(Gaussian):
     Attributes:
         log_normalizer: Laplace's estimate of log ∫ exp(−eta · summed loss) d prior.
     """
+
+    _title = "Laplace approximation"
 
     def __init__(self, target: Target, frame: Frame) -> None:
         super().__init__(target, frame)
@@ -85,6 +95,8 @@ class Limit(Gaussian):
     Attributes:
         H: the Hessian of the mean loss at θ̂. For a loss with kinks, an estimate of its expectation.
     """
+
+    _title = "Gaussian limit"
 
     def __init__(self, minimum: Minimum) -> None:
         target = minimum.target
@@ -122,14 +134,15 @@ def fit(
     loss: Any = "log",
     eta: Any = None,
     seed: Any = 0,
+    mesh: Any = None,
 ) -> Approximation:
     """Laplace's approximation: the Gaussian at the posterior's mode, prior included.
 
     The arguments are those of ``vovkjax.fit``. ``seed`` drives the search for the highest mode.
     """
-    rng, quiet = generator(seed), Progress(False)
+    (devices, rng), quiet = devices_and_generator(mesh, seed), Progress(False)
     with one_blas_thread():
-        target = prepared(model, data, loss, eta, rng, quiet)[0]
+        target = prepared(model, data, loss, eta, rng, quiet, devices)[0]
         flat = "flat" in target.smoothness
         modes = [] if flat else [mode.frame for mode in find_modes(target, rng, quiet).found]
         found = approximation(target, modes)
@@ -165,6 +178,7 @@ def limit(
     loss: Any = "log",
     eta: Any = None,
     seed: Any = 0,
+    mesh: Any = None,
 ) -> Limit:
     """The Gaussian of the Bernstein–von Mises theorem, with the sandwich covariance.
 
@@ -173,9 +187,9 @@ def limit(
     Raises:
         ModelError: for a minimiser on a boundary or at infinity, a singular Hessian or a tie.
     """
-    rng = generator(seed)
+    devices, rng = devices_and_generator(mesh, seed)
     with one_blas_thread():
-        target = prepared(model, data, loss, eta, rng, Progress(False))[0]
+        target = prepared(model, data, loss, eta, rng, Progress(False), devices)[0]
         minimum = minimise(target, rng) if target.eta > 0 else None
         if minimum is None or minimum.trouble:
             why = minimum.trouble if minimum else NO_ETA
