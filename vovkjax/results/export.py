@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from vovkjax import scores
+from vovkjax import memory, scores
 from vovkjax.engines.sample import Sample
 from vovkjax.errors import ModelError
 from vovkjax.models.run import Run
 from vovkjax.target.losses import site_losses
 from vovkjax.target.names import labelled_axes
 from vovkjax.target.target import Target
-
-_MOST_POINTWISE = 5e8  # draws × losses, which is 4 GB
 
 Axes = Mapping[str, Sequence[Any]]
 
@@ -124,11 +122,8 @@ def _pointwise(sample: Sample, view: Any) -> dict[str, np.ndarray]:
     target.require_unchanged()
     z = sample.z.reshape(-1, target.dim)
     size = len(z) * sum(math.prod(s.shape) for s in target.program(view).shapes.values())
-    if size > _MOST_POINTWISE:
-        raise ValueError(
-            f"A value for every draw and row would take {size * 8 / 1e9:.1f} GB, and the limit is "
-            f"{_MOST_POINTWISE * 8 / 1e9:.0f} GB. Score held-out rows with .predict(new).score()."
-        )
+    remedy = "Score held-out rows with .predict(new).score()."
+    memory.require(8 * size, "A value for every draw and row", remedy)
     values = target.evaluate(view, z, target.width(256))
     return {site: v.reshape(sample.z.shape[:2] + v.shape[1:]) for site, v in values.items()}
 

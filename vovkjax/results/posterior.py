@@ -193,13 +193,16 @@ class Posterior:
         columns |= {"ess_bulk": bulk.round(), "ess_tail": tail.round(), "r_hat": r_hat}
         return pd.DataFrame(columns, index=names[which])
 
-    def predict(self, new: Any, site: str | None = None) -> Predictive:
+    def predict(self, new: Any, site: str | None = None, *, mesh: Any = None) -> Predictive:
         """The mixture over the draws of the model's forecast, for each row of ``new``.
 
         ``new`` needs no outcome column. ``site`` names an observed site where there are several,
         or a per-row deterministic site, which is then treated as a point forecast.
+
+        ``mesh``, a ``jax.sharding.Mesh`` or a list of devices, defaults to the fit's. Blocks of
+        rows are dealt out among those of its devices that belong to this process.
         """
-        return self._predictor.predict(new, site)
+        return self._predictor.predict(new, site, mesh=mesh)
 
     def to_arviz(self, *, log_likelihood: bool = False, loss: bool = False) -> Any:
         """The draws, sampler statistics and observed data, in the installed ArviZ's container.

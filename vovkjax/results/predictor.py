@@ -10,6 +10,7 @@ import numpy as np
 
 from vovkjax.errors import ModelError
 from vovkjax.results.predictive import Predictive
+from vovkjax.target.devices import Devices
 from vovkjax.target.forecast import Forecasts, why_rows_interact
 from vovkjax.target.target import Target
 
@@ -28,15 +29,16 @@ class Predictor:
         self.target.require_unchanged()
         return why_rows_interact(self.target, self.z[[len(self.z) // 2, -1]])
 
-    def predict(self, new: Any, site: str | None = None) -> Predictive:
-        target = self.target
+    def predict(self, new: Any, site: str | None = None, *, mesh: Any = None) -> Predictive:
+        """The forecast for each row of ``new``. The options are those of ``Posterior.predict``."""
+        target, devices = self.target, Devices.of(mesh)
         if self.interaction:
             raise ModelError(
                 f"The model cannot predict new rows, because {self.interaction}. Prediction needs "
                 "rows that do not interact: compute lags and scalings in the data, or pass .draws "
                 "to numpyro.infer.Predictive with batch_ndims=2."
             )
-        forecasts = Forecasts(target, self.z, new, site)
+        forecasts = Forecasts(target, self.z, new, site, devices)
         return Predictive(
             forecasts,
             weights=self.weights,

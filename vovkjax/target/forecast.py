@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from vovkjax import memory
 from vovkjax.errors import ModelError
 from vovkjax.models.columns import refuse
 from vovkjax.models.glm import GLM
@@ -20,16 +21,18 @@ from vovkjax.models.run import Run
 from vovkjax.scores import unwrap
 from vovkjax.target import views
 from vovkjax.target.checks import check_indices
+from vovkjax.target.devices import Devices, fill, platform, precision
 from vovkjax.target.eager import eager
 from vovkjax.target.flow import AFFINE, CONSTANT, Findings, Flow, follow
 from vovkjax.target.losses import by_row
-from vovkjax.target.programs import Program, precision
+from vovkjax.target.programs import Program
 from vovkjax.target.structure import Structure
 from vovkjax.target.target import _FACTORISING, Target, as_integers
 
 _PASSES = 12  # NumPy runs a forecast that takes no more passes over its draws × rows, …
 _SMALL = 2**16  # … and any that has no more of them than this
-_CHECKED = 2**16  # rows whose indices are checked at once
+_LARGE = 2**24  # draws × rows of a whole prediction that repay compiling for an accelerator
+_CHECKED = memory.BLOCK // 256  # rows whose indices are checked at once
 
 
 def _is_glm(target: Target) -> bool:
@@ -149,9 +152,21 @@ class Forecasts:
 
     The model is traced once for each shape of block, after a check that it is still as it was
     fitted. The program stays with the fitted structure, where no later change can reach it.
+
+    Attributes:
+        devices: those of this process among which blocks are dealt out. By default the fit's,
+            and empty if it had none.
+        accelerated: whether the prediction is large enough for an accelerator, and has one.
     """
 
-    def __init__(self, target: Target, z: np.ndarray, new: Any, site: str | None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        z: np.ndarray,
+        new: Any,
+        site: str | None,
+        devices: Devices | None = None,
+    ) -> None:
         structure = target.structure
         per_row = [name for name in structure.needs if name not in structure.deterministic]
         if site is None and len(structure.observed) == 1:
@@ -177,6 +192,10 @@ class Forecasts:
                     why = f"It gives an index, and no fitted level is below {least}."
                     refuse(name, column, column < least, why)
                 self._new |= as_integers({name: column})
+        devices = devices or target.devices
+        self.devices = tuple(devices.local.mesh(np.float64).devices.flat) if devices else ()
+        # Forecasts are in float64, which a TPU leaves to its host.
+        self.accelerated = fill() > 1 and platform() != "tpu" and len(z) * self.rows >= _LARGE
         self._layout = tuple((k, v.dtype, v.shape[1:]) for k, v in self._new.items())
         self._constants = {
             k: v for k, v in target.host_arrays.items() if k not in target.bound.rows
@@ -227,8 +246,9 @@ class Forecasts:
         """The distributions for these rows, with a leading axis of draws on every leaf."""
         structure, single = self._target.structure, self._single(len(index))
         arguments = self._z, self._rows(index) | self._constants
-        if jax.default_backend() == "cpu" and eager(single):
-            key, entries = self._key(len(index), self.size), self.size * len(index)
+        entries = self.size * len(index)
+        if (len(index) == 1 or not self.accelerated) and eager(single):
+            key = self._key(len(index), self.size)
             if key not in structure.programs:
                 with precision(np.float64):
                     structure.programs[key] = Program(jax.vmap(single, (0, None)), *arguments)
@@ -240,9 +260,9 @@ class Forecasts:
             return jax.block_until_ready(stacked(*arguments))
 
     def at(self, z: np.ndarray) -> Forecasts:
-        """The same rows under other points."""
+        """The same rows under other points, for work that is done on the host."""
         other = copy.copy(self)
-        other._z, other.size = z, len(z)
+        other._z, other.size, other.accelerated = z, len(z), False
         return other
 
     @property

@@ -19,7 +19,7 @@ from vovkjax.results.mixture import host, kernels
 from vovkjax.results.mixture.kernels import Stack
 from vovkjax.results.mixture.panels import NODES
 from vovkjax.scores.families.base import Family
-from vovkjax.target.programs import precision
+from vovkjax.target.devices import precision
 
 _SMALL = 2**19  # components × points
 _ACCEPTABLE = 1e-5  # the largest estimated relative error that is returned and not raised
@@ -111,16 +111,17 @@ class Mixture:
 
     def mean_quantiles(self, q: np.ndarray) -> np.ndarray:
         """Quantiles of the components' means, along a last axis."""
-        means, weights = self.quick("means"), np.asarray(self.given.weights)
+        means = self.quick("means")
+        weights = np.asarray(self.given.weights) if means is None else self.host.weights
+        reach = q - 1e-12  # a level that a sum of weights meets exactly counts as met
+        equal, ranks = (weights == weights[0]).all(), (reach * len(weights)).astype(int)
         if means is None:
             self.mean  # noqa: B018 (it refuses a mean that does not exist)
+            if equal and not self.given.on_host:  # On a CPU, NumPy sorts far faster than XLA.
+                return np.asarray(kernels.ranked_means(self.stack, ranks))
             means = np.moveaxis(np.asarray(kernels.means(self.stack)), 0, -1)
-        else:
-            weights = self.host.weights
-        reach = q - 1e-12  # a level that a sum of weights meets exactly counts as met
-        if (weights == weights[0]).all():
-            ordered = np.sort(np.ascontiguousarray(means))
-            return ordered[..., (reach * len(weights)).astype(int)]
+        if equal:
+            return np.sort(np.ascontiguousarray(means))[..., ranks]
         means, weights = np.ascontiguousarray(means[..., weights > 0]), weights[weights > 0]
         order = np.argsort(means)
         ranks = (weights[order].cumsum(axis=-1)[..., None, :-1] < reach[:, None]).sum(axis=-1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from typing import Any, Protocol, cast
 
@@ -21,8 +21,9 @@ from vovkjax.results.mixture.kernels import Stack
 from vovkjax.scores.families import finite, points, skewed, view
 from vovkjax.scores.families.base import Family, Undefined
 from vovkjax.scores.quadrature import Grid
+from vovkjax.target.devices import fill, precision
 from vovkjax.target.forecast import Forecasts
-from vovkjax.target.programs import in_parallel, one_blas_thread, precision
+from vovkjax.target.programs import in_parallel, one_blas_thread
 
 BUDGET = memory.BLOCK
 """Bytes for one float64 array over a block's components and rows. A call holds a few of them."""
@@ -61,9 +62,10 @@ class Components(Protocol):
 
 
 @contextmanager
-def _numerics() -> Iterator[None]:
+def _numerics(device: jax.Device | None = None) -> Iterator[None]:
     """Float64, and silence about the infinities that the numerical code makes on purpose."""
-    with precision(np.float64), np.errstate(all="ignore"):
+    place = jax.default_device(device) if device else nullcontext()
+    with place, precision(np.float64), np.errstate(all="ignore"):
         yield
 
 
@@ -116,10 +118,16 @@ def _needs_quadrature(tree: Any, leaves: tuple[jax.ShapeDtypeStruct, ...]) -> bo
 
 
 class Blocks:
-    """Runs a computation on the mixture of each block of rows, and joins the results."""
+    """Runs a computation on the mixture of each block of rows, and joins the results.
+
+    Devices take whole blocks in turn. So they exchange nothing, and each computes what one would.
+    """
 
     def __init__(self, components: Components, weights: np.ndarray) -> None:
         self.components, self.weights = components, weights
+        forecasts = components if isinstance(components, Forecasts) else None
+        self._devices = (forecasts and forecasts.devices) or (None,)
+        self._accelerated = bool(forecasts and forecasts.accelerated)
         self._whole: Mixture | None = None
         self._views: dict[int, Family] = {}
 
@@ -134,7 +142,7 @@ class Blocks:
     @cached_property
     def first(self) -> Mixture:
         """The first row alone, which shows the family and the memory that a row takes."""
-        with _numerics():
+        with _numerics(self._devices[0]):
             return self._mix(np.zeros(1, int))
 
     @cached_property
@@ -155,17 +163,19 @@ class Blocks:
     @cached_property
     def _in_numpy(self) -> bool:
         """Whether NumPy does all the work, unless a value is extreme."""
-        return host.covers(self.first.given, self.first.family) and not isinstance(
-            self.first.family, skewed.Uniform
-        )
+        if self._accelerated or isinstance(self.first.family, skewed.Uniform):
+            return False
+        return host.covers(self.first.given, self.first.family)
 
     def _length(self, per_row: int) -> int:
         """Rows in a block, if each needs ``per_row`` numbers apart from its components'."""
         numbers = max(
             self.components.size * self._width, per_row * math.prod(self.components.shape)
         )
-        budget = min(BUDGET, _CACHED) if self._in_numpy else BUDGET
-        return _ladder(self.components.rows, budget / (8 * numbers))
+        rows, most = self.components.rows, BUDGET / (8 * numbers)
+        if self._accelerated:
+            return _ladder(-(-rows // len(self._devices)), most * fill())
+        return _ladder(rows, min(most, _CACHED / (8 * numbers)) if self._in_numpy else most)
 
     def map(
         self,
@@ -180,7 +190,7 @@ class Blocks:
 
         def block(start: int) -> np.ndarray:
             index = np.minimum(np.arange(start, start + length), rows - 1)
-            with _numerics():
+            with _numerics(self._devices[start // length % len(self._devices)]):
                 if length < rows:
                     mixture = self._mix(index)
                 else:  # one block holds every row, so it and its tables can be kept
@@ -200,7 +210,7 @@ class Blocks:
             result, failures = np.empty((rows, *part.shape[1:])), dict[int, Exception]()
             result[:length] = part
 
-            def fill(start: int) -> None:
+            def store(start: int) -> None:
                 try:
                     if not failures:
                         result[start : start + length] = block(start)
@@ -210,10 +220,10 @@ class Blocks:
             starts = range(length, rows, length)
             # Two batched factorisations at once can deadlock.
             if threads and not self.first.family.d.event_dim:
-                in_parallel(fill, starts)
+                in_parallel(store, starts)
             else:
                 for start in starts:
-                    fill(start)
+                    store(start)
         if failures:
             raise failures[min(failures)]
         return result
@@ -272,6 +282,8 @@ class Blocks:
             # Only the picked draws are needed, padded so that few shapes are traced.
             z = parts.points[np.resize(picks, _power_of_two(2 * n - 1))]
             source, columns = Blocks(parts.at(z), np.ones(len(z)) / len(z)), slice(n)
+        elif isinstance(parts, Forecasts) and parts.accelerated:
+            source = Blocks(parts.at(parts.points), self.weights)
         numbers = max(n, source.components.size, _ROW) * math.prod(parts.shape)
         group = _ladder(parts.rows, _STREAM / numbers)
         return source.map(

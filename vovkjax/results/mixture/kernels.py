@@ -46,7 +46,8 @@ class Stack:
 
     def first(self) -> Family:
         """A view of the first component, on the host, to tell what kind they all are."""
-        return view(self.tree.unflatten([np.asarray(leaf)[0, ...] for leaf in self.leaves]))
+        leaves = map(np.asarray, self.leaves) if self.on_host else self.leaves
+        return view(self.tree.unflatten([np.asarray(leaf[0, ...]) for leaf in leaves]))
 
     @property
     def on_host(self) -> bool:
@@ -97,6 +98,12 @@ def _moment(functional: Callable[[Distribution], Array], d: Distribution) -> Arr
 @jax.jit
 def means(stack: Stack) -> Array:
     return stack.each(partial(_moment, functionals.mean))
+
+
+@jax.jit
+def ranked_means(stack: Stack, ranks: Array) -> Array:
+    """The components' means that have these ranks, along a last axis."""
+    return jnp.sort(jnp.moveaxis(means(stack), 0, -1), stable=False)[..., ranks]
 
 
 @jax.jit
