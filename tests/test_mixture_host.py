@@ -13,8 +13,10 @@ import vovkjax as vj
 from vovkjax.results.mixture import blocks
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.devices import precision
 from vovkjax.target.eager import eager
-from vovkjax.target.programs import Program, precision
+from vovkjax.target.forecast import Forecasts
+from vovkjax.target.programs import Program
 from vovkjax.target.target import build
 
 RNG = np.random.default_rng(3)
@@ -167,3 +169,24 @@ def test_a_million_rows_are_shown_at_once_and_not_sampled_without_end():
     assert repr(forecast).endswith("family=BernoulliLogits, rows=1000000, draws=10)")
     with pytest.raises(ValueError, match="1,000,000 samples would take 7.45e.03 GiB"):
         forecast.sample(10**6)
+
+
+def test_blocks_make_room_for_a_hidden_layer_and_for_wide_rows(monkeypatch):
+    lengths, block = [], Forecasts.block
+    monkeypatch.setattr(Forecasts, "block", lambda f, i: lengths.append(len(i)) or block(f, i))
+    monkeypatch.setattr(blocks, "BUDGET", 2**20)
+
+    @jax.jit
+    def network(t):
+        return jnp.tanh(t[:, None] + np.linspace(-1, 1, 40)).sum(axis=1)
+
+    predictor(regression(lambda t, s: dist.Normal(network(t), s))).predict({"X": X}).log_prob(0)
+    assert 2**19 < 8 * len(Z) * 40 * max(lengths) <= 2**20
+
+    def wide(X, y=None):
+        regression(dist.Normal)(X[:, :3], y)
+
+    rows = np.tile(X, 1000)
+    found = predictor(wide, X=rows[:20]).predict({"X": rows}).mean
+    np.testing.assert_allclose(found, X @ Z[:, :3].mean(0), atol=1e-14)
+    assert rows[: max(lengths)].nbytes <= 2**20

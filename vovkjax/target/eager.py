@@ -86,8 +86,7 @@ class Eager:
             return found
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name in _CALLS and len(list(jaxprs_in_params(eqn.params))) == 1:
-                body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            if body := _body(eqn):
                 outputs = self._inline(body, read(eqn.invars), equations)
             else:
                 operands = read(eqn.invars)
@@ -117,6 +116,36 @@ def eager(program: Program) -> Eager | None:
         except NotImplementedError:
             vars(program)["eager"] = None
     return vars(program)["eager"]
+
+
+def widest(closed: Any, sources: Sequence[frozenset[str]]) -> int:
+    """The entries of the largest array that depends on all that the inputs' ``sources`` name."""
+    everything, sizes = frozenset().union(*sources), [1]
+
+    def walk(closed: Any, inputs: Sequence[frozenset[str]]) -> list[frozenset[str]]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(variables: Sequence[Any]) -> list[frozenset[str]]:
+            none = frozenset[str]()
+            return [none if isinstance(v, Literal) else known.get(v, none) for v in variables]
+
+        for eqn in jaxpr.eqns:
+            inputs, body = read(eqn.invars), _body(eqn)
+            made = walk(body, inputs) if body else [frozenset().union(*inputs)] * len(eqn.outvars)
+            known.update(zip(eqn.outvars, made, strict=True))
+            sizes.extend(v.aval.size for v in eqn.outvars if known[v] == everything)
+        return read(jaxpr.outvars)
+
+    walk(closed, sources)
+    return max(sizes)
+
+
+def _body(eqn: Any) -> Any:
+    """The program that a plain call runs; None for any other step."""
+    if eqn.primitive.name in _CALLS and len(list(jaxprs_in_params(eqn.params))) == 1:
+        return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    return None
 
 
 _VIEWS = frozenset("broadcast_in_dim reshape slice squeeze transpose".split())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from vovkjax.scores import unwrap
 from vovkjax.target import views
 from vovkjax.target.checks import check_indices
 from vovkjax.target.devices import Devices, fill, platform, precision
-from vovkjax.target.eager import eager
+from vovkjax.target.eager import eager, widest
 from vovkjax.target.flow import AFFINE, CONSTANT, Findings, Flow, follow
 from vovkjax.target.losses import by_row
 from vovkjax.target.programs import Program
@@ -32,7 +33,6 @@ from vovkjax.target.target import _FACTORISING, Target, as_integers
 _PASSES = 12  # NumPy runs a forecast that takes no more passes over its draws × rows, …
 _SMALL = 2**16  # … and any that has no more of them than this
 _LARGE = 2**24  # draws × rows of a whole prediction that repay compiling for an accelerator
-_CHECKED = memory.BLOCK // 256  # rows whose indices are checked at once
 
 
 def _is_glm(target: Target) -> bool:
@@ -206,10 +206,10 @@ class Forecasts:
 
     def _rows(self, index: np.ndarray) -> dict[str, np.ndarray]:
         """Some new rows. A training row fills the columns that play no part."""
+        run = len(index) == 1 or (np.diff(index) == 1).all()  # which needs no copy
+        rows = slice(index[0], index[-1] + 1) if run else index
         return {
-            name: self._new[name].take(index, axis=0)
-            if name in self._new
-            else column[:1].repeat(len(index), axis=0)
+            name: self._new[name][rows] if name in self._new else column[:1].repeat(len(index), 0)
             for name, column in self._target.bound.rows.items()
         }
 
@@ -218,7 +218,8 @@ class Forecasts:
             self._target.require_unchanged()
 
     def _check_indices(self) -> None:
-        target, length = self._target, min(1 << max(self.rows - 1, 1).bit_length(), _CHECKED)
+        target, most = self._target, max(memory.BLOCK // (8 * max(self.inputs, 32)), 1)
+        length = min(1 << max(self.rows - 1, 1).bit_length(), most)
         known, key = cast(dict[Hashable, Structure], target.structure.subsets), self._key(length)
         for start in range(0, self.rows, length):
             rows = self._rows(np.arange(start, start + length) % self.rows)
@@ -270,14 +271,33 @@ class Forecasts:
         return self._z
 
     @property
+    def inputs(self) -> int:
+        """The numbers that the model reads for one row."""
+        return sum(math.prod(column.shape[1:]) for column in self._target.bound.rows.values())
+
+    @property
+    def width(self) -> int:
+        """The most numbers that the model makes for one draw and row, as in a hidden layer."""
+        program, rows = self._single(1), self._target.bound.rows
+        if "width" not in vars(program):
+            arrays = (frozenset({"rows"} if name in rows else ()) for name in self._names)
+            vars(program)["width"] = widest(program.jaxpr, [frozenset({"draws"}), *arrays])
+        return vars(program)["width"]
+
+    @property
+    def _names(self) -> list[str]:
+        """The arrays that a program takes after ``z``."""
+        return sorted({*self._target.bound.rows, *self._constants})
+
+    @property
     def linear(self) -> bool:
         """Whether the forecast is a point that is affine in ``z``, or such a point plus Normal
         noise that is the same for all rows."""
-        program, names = self._single(1), sorted({*self._target.bound.rows, *self._constants})
+        program = self._single(1)
         if type(program.shapes) not in (dist.Normal, dist.Delta):
             return False
         if "linear" not in vars(program):
-            inputs = [Flow(AFFINE), *(Flow(CONSTANT, frozenset({name})) for name in names)]
+            inputs = [Flow(AFFINE), *(Flow(CONSTANT, frozenset({name})) for name in self._names)]
             flows = follow(program.jaxpr, inputs, Findings())
             d = jax.tree.unflatten(jax.tree.structure(program.shapes), flows)
             centre, noise = (d.loc, d.scale) if type(d) is dist.Normal else (d.v, Flow())

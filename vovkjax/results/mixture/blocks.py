@@ -30,7 +30,7 @@ BUDGET = memory.BLOCK
 
 _CACHED = 2**21  # bytes of a block that NumPy passes over many times, which should stay in cache
 _STREAM = 2**16  # the most outcomes that one stream of random numbers serves
-_TABLE, _ROW = 2048, 32  # numbers for one row's table, and for its inputs
+_TABLE, _ROW = 2048, 32  # numbers for one row's table, and at least for a row that is sampled
 _QUADRATURE_NODES = 256  # roughly, per component, where closed forms are lacking or supports differ
 
 
@@ -125,7 +125,7 @@ class Blocks:
 
     def __init__(self, components: Components, weights: np.ndarray) -> None:
         self.components, self.weights = components, weights
-        forecasts = components if isinstance(components, Forecasts) else None
+        self._model = forecasts = components if isinstance(components, Forecasts) else None
         self._devices = (forecasts and forecasts.devices) or (None,)
         self._accelerated = bool(forecasts and forecasts.accelerated)
         self._whole: Mixture | None = None
@@ -158,7 +158,8 @@ class Blocks:
                 jumps = isinstance(first, Densities) and first.bounds[2].any()
                 if jumps or _needs_quadrature(given.tree, leaves):
                     entries *= _QUADRATURE_NODES
-        return max(entries, *(leaf.size // self.components.size for leaf in given.leaves))
+        held = (leaf.size // self.components.size for leaf in given.leaves)
+        return max(entries, self._model.width if self._model else 1, *held)
 
     @cached_property
     def _in_numpy(self) -> bool:
@@ -172,7 +173,8 @@ class Blocks:
         numbers = max(
             self.components.size * self._width, per_row * math.prod(self.components.shape)
         )
-        rows, most = self.components.rows, BUDGET / (8 * numbers)
+        inputs = self._model.inputs if self._model else 0  # read once, so they need no cache
+        rows, most = self.components.rows, BUDGET / (8 * max(numbers, inputs))
         if self._accelerated:
             return _ladder(-(-rows // len(self._devices)), most * fill())
         return _ladder(rows, min(most, _CACHED / (8 * numbers)) if self._in_numpy else most)
@@ -231,8 +233,8 @@ class Blocks:
     @cached_property
     def _linear(self) -> Forecasts | None:
         """The components, if their moments follow from those of the points that make them."""
-        parts, first = self.components, self.first
-        if not (isinstance(parts, Forecasts) and parts.rows > 1 and parts.linear):
+        parts, first = self._model, self.first
+        if not (parts and parts.rows > 1 and parts.linear):
             return None
         with _numerics():
             return parts if first.quick("mean") is not None and self.weights.all() else None
@@ -242,7 +244,7 @@ class Blocks:
         if self._linear is None:
             return self.map(function, *per_row)
         centre = Blocks(self._linear.at((self.weights @ self._linear.points)[None]), np.ones(1))
-        return centre.map(function, *per_row, length=centre._length(_ROW))
+        return centre.map(function, *per_row, length=centre._length(1))
 
     def variance(self) -> np.ndarray:
         parts = self._linear
@@ -263,7 +265,7 @@ class Blocks:
             total = between.reshape(len(mixture.rows), -1) + noise
             return mixture.valid(total.reshape(mixture.shape))
 
-        return few.map(variance, length=few._length(_ROW))
+        return few.map(variance, length=few._length(1))
 
     def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Draws of shape (rows, n, ...), which do not depend on the size of the blocks."""
@@ -278,12 +280,12 @@ class Blocks:
 
             return self.map(draw, length=self._length(max(n, _TABLE)))
         source, columns = self, cast(np.ndarray | slice, picks)
-        if isinstance(parts, Forecasts) and parts.rows > 1 and 2 * n <= parts.size:
+        if (model := self._model) and parts.rows > 1 and 2 * n <= parts.size:
             # Only the picked draws are needed, padded so that few shapes are traced.
-            z = parts.points[np.resize(picks, _power_of_two(2 * n - 1))]
-            source, columns = Blocks(parts.at(z), np.ones(len(z)) / len(z)), slice(n)
-        elif isinstance(parts, Forecasts) and parts.accelerated:
-            source = Blocks(parts.at(parts.points), self.weights)
+            z = model.points[np.resize(picks, _power_of_two(2 * n - 1))]
+            source, columns = Blocks(model.at(z), np.ones(len(z)) / len(z)), slice(n)
+        elif model and model.accelerated:
+            source = Blocks(model.at(model.points), self.weights)
         numbers = max(n, source.components.size, _ROW) * math.prod(parts.shape)
         group = _ladder(parts.rows, _STREAM / numbers)
         return source.map(
