@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from vovkjax.scores import incomplete, special
+from vovkjax.scores import special
 from vovkjax.scores.families import parseval, recurrence
 from vovkjax.scores.families.base import Family
 from vovkjax.scores.quadrature import BLOCKS, ahead, block_edges, invert, summation_nodes
@@ -279,17 +279,25 @@ class Binomial(Counts):
         return jnp.maximum(jnp.ceil(peak) - 1, 0)
 
     def cdf(self, y: ArrayLike) -> Array:
-        n, k = self.parameter("total_count"), jnp.floor(real(y))
-        inner = jnp.clip(k, 0, jnp.maximum(n - 1, 0))
-        log_p, log_q = _success_and_failure(self)
-        value = incomplete.betainc(jnp.maximum(n - inner, 1), inner + 1, log_q - log_p)
-        return jnp.where(k < 0, 0, jnp.where(k >= n, 1, value))
+        n, (log_p, log_q) = self.parameter("total_count"), _success_and_failure(self)
+        k = jnp.clip(jnp.floor(real(y)), 0, n)
+        below = recurrence.binomial(n, log_p - log_q, k, jnp.exp(self.log_density(k)))
+        return jnp.where(real(y) < 0, 0, below)
 
     def power_integral(self, power: float) -> Array:
         if power != 2:
             return super().power_integral(power)
         spread = jnp.exp(jnp.add(*_success_and_failure(self)))
         return parseval.binomial(self.parameter("total_count"), 4 * spread, False)
+
+    def crps(self, y: ArrayLike) -> Array:
+        """As for the negative binomial, with r = −n."""
+        y, n = real(y), self.parameter("total_count")
+        log_p, log_q = _success_and_failure(self)
+        p, q, k = jnp.exp(log_p), jnp.exp(log_q), jnp.clip(jnp.floor(y), 0, n)
+        shortfall = jnp.where(y < 0, 0, (n - k) * p * jnp.exp(self.log_density(k)))
+        pair = 2 * n * p * q * parseval.binomial(jnp.maximum(n - 1, 0), 4 * p * q, True)
+        return (y * q - (n - y) * p) * (2 * self.cdf(y) - 1) + 2 * shortfall - pair
 
 
 class BetaBinomial(Counts):

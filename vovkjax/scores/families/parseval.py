@@ -3,6 +3,7 @@
 By Parseval's identity Σ p² is (1/π) ∫ |φ(t)|² dt over [0, π]. For the negative binomial
 |φ(t)|² = (1 + g sin²(t/2))⁻ʳ, with g = 4 × variance / r, and for the binomial r = −n. Integrating
 by parts, ½E|X − X′| is 2 × variance times the same integral with r + 1 and the factor cos²(t/2).
+A negative binomial whose counts are all small is summed directly, which is several times faster.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ from jax import Array, lax
 
 from vovkjax.scores.quadrature import ahead
 from vovkjax.scores.special import real
+
+_TERMS, _NEGLECTED = 64, 1e-9  # of a direct sum, and the share of it that may lie beyond them
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -47,17 +50,65 @@ def _sums(r: Array, g: Array, cosine: bool, fine: bool, slopes: bool) -> list[Ar
     return [total * (2 * step / math.pi) for total in totals]
 
 
+def _direct(r: Array, g: Array, cosine: bool, slopes: bool) -> tuple[Array, list[Array]]:
+    """Whether Σ p(j)², or ½ Σ p(j) (p(j) + p(j + 1)), has ended; and from it, ``_sums``."""
+    root = jnp.sqrt(1 + g)
+    odds = g / (2 + 2 * root)
+    factor, share = odds / (1 + odds), 0.5 * cosine
+
+    def horner(carry: list[Array], j: Array) -> tuple[list[Array], None]:
+        last, total, *changes = carry  # in units of p(0), with the derivatives in r and factor
+        step = (r + j) / (j + 1)
+        ratio = factor * step
+        square, slope = ratio * ratio, share + 2 * ratio * total
+        moves = zip(changes, (factor * (1 / (j + 1)), step), strict=False)
+        changes = [square * change + slope * move for change, move in moves]
+        return [last * ratio, 1 - share + share * ratio + square * total, *changes], None
+
+    zero = jnp.zeros(jnp.broadcast_shapes(r.shape, g.shape))
+    start, counts = [zero + 1] + [zero] * (3 if slopes else 1), np.arange(_TERMS - 1, -1, -1)
+    last, total, *changes = lax.scan(horner, start, real(counts), unroll=4)[0]
+    later = factor * jnp.maximum((r + _TERMS) / (_TERMS + 1), 1)  # bounds all later ratios
+    ended = (last**2 < _NEGLECTED * total * (1 - later**2)) & (total < 1e20)
+    fall, found = 2 * jnp.log1p(odds), [total]
+    if slopes:
+        by_odds = (changes[1] / (1 + odds) - 2 * r * total) / (1 + odds)
+        found += [changes[0] - fall * total, by_odds / (4 * root)]
+    return ended.all(), [part * jnp.exp(-r * fall) for part in found]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _quickest(r: Array, g: Array, cosine: bool, fine: bool, slopes: bool) -> list[Array]:
+    """``_sums``, from a direct sum if the counts are so small that it ends in every entry."""
+    if fine:
+        return _sums(r, g, cosine, fine, slopes)
+
+    def integrate(state: Any) -> Any:
+        # Unless it reads the state, XLA moves the integral out of the loop and always takes it.
+        return True, _sums(r, jnp.where(state[0], 0, g), cosine, fine, slopes)
+
+    # Under vmap a cond would go both ways. This loop runs once if any member needs it.
+    return lax.while_loop(lambda state: ~state[0], integrate, _direct(r, g, cosine, slopes))[1]
+
+
+@_quickest.defjvp
+def _quickest_jvp(cosine: bool, fine: bool, slopes: bool, primals: Any, tangents: Any) -> Any:
+    """Second derivatives come from the integral, since a while loop has no pass backwards."""
+    return jax.jvp(lambda r, g: _sums(r, g, cosine, fine, slopes), primals, tangents)
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def negative_binomial(r: Array, g: Array, cosine: bool, fine: bool) -> Array:
     """(1/π) ∫ (1 + g sin²(t/2))⁻ʳ dt, with the factor cos²(t/2) if ``cosine``."""
-    return _sums(r, g, cosine, fine, False)[0]
+    return _quickest(r, g, cosine, fine, False)[0]
 
 
 @negative_binomial.defjvp
 def _negative_binomial_jvp(
     cosine: bool, fine: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    value, by_r, by_g = _sums(*primals, cosine, fine, True)
+    value, by_r, by_g = _quickest(*primals, cosine, fine, True)
     return value, by_r * tangents[0] + by_g * tangents[1]
 
 
@@ -72,7 +123,7 @@ def binomial(n: Array, g: Array, cosine: bool) -> Array:
     reach = lax.stop_gradient(jnp.arcsin(lax.rsqrt(jnp.maximum(n * g / depth, 1))))
     x = ahead((np.arange(count) + 0.5) / count, reach.ndim) * reach
     series: Any = 1.0  # sin(x) / x, since XLA does not vectorise the sine on a CPU
-    for k in range(count, 0, -1):
+    for k in range(count // 2 + 1, 0, -1):
         series = 1 - series * (x * x) * (1 / (2 * k * (2 * k + 1)))
     sine_squared = (x * series) ** 2
     terms = jnp.exp(n * jnp.log1p(-g * sine_squared))
