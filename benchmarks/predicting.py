@@ -1,11 +1,14 @@
 """Every call of a Predictive, beside NumPy and SciPy code that gives the same answer.
 
-    python -m benchmarks.predicting [family ...] [--calls mean crps ...] [--full] [--cpu]
+    python -m benchmarks.predicting [family ...] [--calls mean crps ...] [--parts ...] [--full]
 
 Each time includes ``post.predict``. A ratio above 1 means that vovkjax is faster. "first" is the
 first time that the model meets the call, in the order printed, with any tracing and compiling.
 Where a million rows would take long, either side is timed on some of them and scaled; ``--full``
 runs vovkjax on all. Through arrays, only one row is timed for every call: the rest is shared.
+
+The part "losses" times the Brier loss and the CRPS of counts as a fit meets them: with gradients,
+compiled, for one chain and row.
 """
 
 import argparse
@@ -18,10 +21,12 @@ import numpyro.distributions as dist
 import pandas as pd
 
 import vovkjax as vj
+from benchmarks import predicting_counts as counts
 from benchmarks.predicting_peers import CHUNK, PEERS, Classes
 from vovkjax.models.families import FAMILIES
 
 TRAINING, COLUMNS, MILLION, SAMPLES = 1000, [f"x{j}" for j in range(1, 20)], 10**6, 20
+PARTS = ["losses", "frame", "arrays"]
 LOSSES = {name: name for name in "log brier crps spherical hellinger squared_probability".split()}
 LOSSES |= {name: name for name in ("squared_error", "absolute", "zero_one")}
 LOSSES["density_power"] = vj.scores.density_power(0.5)
@@ -81,8 +86,12 @@ def require_same(call, ours, theirs):
 
 
 def show(seconds):
-    unit = 0 if seconds >= 1 else 1 if seconds >= 1e-3 else 2
-    return f"{seconds * 1000**unit:.3g} {['s', 'ms', 'µs'][unit]}".replace("1e+03", "1000")
+    unit = sum(seconds < 1000.0**-k for k in range(3))
+    return f"{float(f'{seconds * 1000**unit:.3g}'):g} {['s', 'ms', 'µs', 'ns'][unit]}"
+
+
+def ratio(ours, theirs):
+    return f"{float(f'{theirs / ours:.2g}'):g}×"
 
 
 def timed(clock, run, rows, patience=0.0):
@@ -96,11 +105,13 @@ def timed(clock, run, rows, patience=0.0):
 
 
 def compare(options, call, ours, theirs, sizes):
-    clock, cells, each = time.process_time if options.cpu else time.perf_counter, [], {}
+    clock, cells, each = options.clock, [], {}
     for size in sizes:
         if size == MILLION:
             rows = {run: int(np.clip(0.12 / each[run], 1024, size)) for run in (ours, theirs)}
-            rows |= {ours: size} if options.full else {}
+            rows |= {ours: size} if options.full or each[ours] < 5e-6 else {}
+            rows |= {theirs: size} if each[theirs] < 5e-6 else {}
+            ours(min(rows[ours], 2**17))  # A trace of a new length must not be scaled up.
         else:
             rows = {
                 ours: size,
@@ -116,7 +127,7 @@ def compare(options, call, ours, theirs, sizes):
             shared = min(rows.values())
             require_same(call, found[ours][:shared], found[theirs][:shared])
         times = [each[run] * size for run in (ours, theirs)]
-        cells += [*map(show, times), f"{times[1] / times[0]:.2g}×"]
+        cells += [*map(show, times), ratio(*times)]
     return cells
 
 
@@ -129,7 +140,7 @@ def report(options, family, through, post, rows, y):
     draws = {k: v.reshape(-1, *v.shape[2:]).astype(float) for k, v in post.draws.items()}
     if family == "normal":
         draws["covariance"] = np.cov(draws["beta"].T, bias=True)
-    clock, one = time.process_time if options.cpu else time.perf_counter, rows(1)
+    clock, one = options.clock, rows(1)
     times = [timed(clock, lambda _: post.predict(one), 1, patience)[0] for patience in (0, 0.01)]
     print(f"\n{family} through {through}, {len(draws['beta'])} draws")
     heads = [f"{h}" for size in ("1 row", "1000") for h in (f"{size}: first", "later", "peer", "")]
@@ -148,8 +159,7 @@ def report(options, family, through, post, rows, y):
     return draws
 
 
-def line(name, cells):
-    widths = [13, 9, 9, 7] * 2 + [11, 9, 7]
+def line(name, cells, widths=(13, 9, 9, 7) * 2 + (11, 9, 7)):
     print(f"{name:20}" + "".join(c.rjust(w) for c, w in zip(cells, widths, strict=False)))
 
 
@@ -164,27 +174,45 @@ def numpyro_predictive(model, draws, X):
     line("NumPyro's Predictive", times)
 
 
+def count_losses(options):
+    print("\nlosses of counts, with gradients, per chain and row")
+    line("", [h for mean in counts.MEANS for h in (f"mean {mean}", "peer", "")], [11, 9, 7] * 3)
+    for family in (f for f in counts.COUNTS if f in options.families):
+        for loss in (c for c in ("brier", "crps") if c in options.calls):
+            cells = []
+            for mean in counts.MEANS:
+                runs = counts.contest(family, loss, mean)
+                ours, theirs = (run(None) for run in runs)
+                np.testing.assert_allclose(ours, theirs, atol=5e-3 * np.abs(ours).max())
+                times = [timed(options.clock, run, None, 0.1)[0] for run in runs]
+                cells += [show(t / counts.CHAINS / counts.ROWS) for t in times] + [ratio(*times)]
+            line(f"{family[:12]}, {loss}", cells, [11, 9, 7] * 3)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=list(PEERS))
+    parser.add_argument("families", nargs="*", default=[*PEERS, "binomial"])
     parser.add_argument("--calls", nargs="+", default=list(CALLS), choices=list(CALLS))
-    parser.add_argument("--through", nargs="+", default=["frame", "arrays"])
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
     parser.add_argument("--full", action="store_true", help="never scale vovkjax's time")
     parser.add_argument("--cpu", action="store_true", help="CPU time, for a busy machine")
     options = parser.parse_args()
+    options.clock = time.process_time if options.cpu else time.perf_counter
+    if "losses" in options.parts:
+        count_losses(options)
     X = np.random.default_rng(0).normal(size=(MILLION, 1 + len(COLUMNS)))
     X[:, 0] = 1
     frame = pd.DataFrame(X[:, 1:], columns=COLUMNS)
-    for family in options.families:
+    for family in (f for f in PEERS if f in options.families):
         y, model = problem(family, X)
         loss = "squared_error" if family == "point" else "log"
         settings = {"loss": loss, "eta": 1.0, "seed": 0, "progress": False}
         known = y[-TRAINING:]
-        if "frame" in options.through:
+        if "frame" in options.parts:
             formula = vj.glm("y ~ " + " + ".join(COLUMNS), family)
             post = vj.fit(formula, frame[-TRAINING:].assign(y=known), **settings)
             report(options, family, "a frame", post, lambda n: frame[:n], y)
-        if "arrays" in options.through:
+        if "arrays" in options.parts:
             post = vj.fit(model, {"X": X[-TRAINING:], "y": known}, **settings)
             draws = report(options, family, "arrays", post, lambda n: {"X": X[:n]}, y)
             if family == "logistic":
