@@ -43,7 +43,9 @@ class CategoricalLogits(Host):
     def _odds(self) -> tuple[np.ndarray, np.ndarray]:
         """Lanes × classes × components, and their sum over the classes."""
         logits = self.get("logits", 1)
-        odds = np.exp(logits)
+        odds, first = np.empty_like(logits), int(not logits[:, 0].any())
+        odds[:, :first] = 1  # A reference class needs no exponential.
+        np.exp(logits[:, first:], out=odds[:, first:])
         total = odds.sum(axis=1)
         if not 1e-3 < total.min() <= total.max() < 1e150:
             odds = np.exp(logits - logits.max(axis=1, keepdims=True))
