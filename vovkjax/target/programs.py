@@ -17,7 +17,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from jax.sharding import Mesh
 from threadpoolctl import ThreadpoolController
 
-from vovkjax.target.devices import precision, whole  # noqa: F401
+from vovkjax.target.devices import whole
 
 T = TypeVar("T")
 U = TypeVar("U")
