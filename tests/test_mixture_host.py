@@ -13,11 +13,11 @@ import vovkjax as vj
 from vovkjax.results.mixture import blocks
 from vovkjax.results.predictive import Predictive
 from vovkjax.results.predictor import Predictor
+from vovkjax.target.building import build
 from vovkjax.target.devices import precision
 from vovkjax.target.eager import eager
 from vovkjax.target.forecast import Forecasts
 from vovkjax.target.programs import Program
-from vovkjax.target.target import build
 
 RNG = np.random.default_rng(3)
 T = RNG.normal(size=5) + 0.4 * RNG.normal(size=(300, 5))

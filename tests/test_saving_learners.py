@@ -187,4 +187,6 @@ def test_a_formula_from_stream_to_posterior_to_stream(reloaded):
     for one in (learner, restored):
         one.update(frame[60:])
     assert_identical(learner, restored)
-    np.testing.assert_array_equal(restored._units(90), learner._units(90))
+    for one in (learner, restored):
+        units = one.posterior()._sample.target.units
+        np.testing.assert_array_equal(units, pd.factorize(frame["who"], sort=True)[0])

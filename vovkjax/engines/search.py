@@ -57,7 +57,7 @@ def find_modes(
         return modes
     found: list[Mode] = []
     for mode in modes.found:
-        _add(target, found, climb(target, mode.frame))
+        add_mode(target, found, climb(target, mode.frame))
     return Modes(_ranked(found), modes.complete)
 
 
@@ -202,7 +202,9 @@ class _Search:
     def _finish(self, z: np.ndarray) -> None:
         self.climbs += 1
         limit = 60 if self.target.dim <= 200 else 10
-        _add(self.target, self.modes, climb(self.target, self.frame._replace(mean=z), limit=limit))
+        add_mode(
+            self.target, self.modes, climb(self.target, self.frame._replace(mean=z), limit=limit)
+        )
 
     def _promising(self, z: np.ndarray, values: np.ndarray, hopes: np.ndarray) -> np.ndarray:
         """Points off the known modes whose loss is low enough to matter, if it falls by ``hopes``.
@@ -228,7 +230,7 @@ def _reach(dim: int) -> float:
     return np.sqrt(dim) + 3.5
 
 
-def _add(target: Target, modes: list[Mode], new: Mode) -> None:
+def add_mode(target: Target, modes: list[Mode], new: Mode) -> None:
     """Keep ``new`` unless it is close to a known mode with no valley between the two."""
     if not np.isfinite(new.log_mass):
         return

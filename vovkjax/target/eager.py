@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from vovkjax.target.flow import _CALLS
+from vovkjax.target.flow import CALLS
 from vovkjax.target.programs import Program
 
 Operation = Callable[..., Any]
@@ -143,7 +143,7 @@ def widest(closed: Any, sources: Sequence[frozenset[str]]) -> int:
 
 def _body(eqn: Any) -> Any:
     """The program that a plain call runs; None for any other step."""
-    if eqn.primitive.name in _CALLS and len(list(jaxprs_in_params(eqn.params))) == 1:
+    if eqn.primitive.name in CALLS and len(list(jaxprs_in_params(eqn.params))) == 1:
         return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
     return None
 

@@ -22,7 +22,7 @@ _RESHAPING = frozenset(
 )
 _ADDITIVE = frozenset("add add_any cumsum neg reduce_sum sub".split())
 _LOOKUPS = frozenset({"gather", "dynamic_slice"})
-_CALLS = frozenset("closed_call custom_jvp_call custom_vjp_call jit pjit".split())
+CALLS = frozenset("closed_call custom_jvp_call custom_vjp_call jit pjit".split())
 _FACTORISATIONS = frozenset(
     "cholesky eig eigh geqrf lu qr schur svd triangular_solve tridiagonal_solve".split()
 )
@@ -72,7 +72,7 @@ def follow(
     for eqn in jaxpr.eqns:
         name, arguments = eqn.primitive.name, read(eqn.invars)
         inner = list(jaxprs_in_params(eqn.params))
-        if name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(arguments):
+        if name in CALLS and len(inner) == 1 and len(inner[0].invars) == len(arguments):
             results = follow(inner[0], arguments, found, hold_scales)
         else:
             columns = frozenset().union(*(a.columns for a in arguments))

@@ -29,7 +29,7 @@ from vovkjax.target.flow import AFFINE, CONSTANT, Findings, Flow, follow
 from vovkjax.target.losses import by_row
 from vovkjax.target.programs import Program
 from vovkjax.target.structure import Structure
-from vovkjax.target.target import _FACTORISING, Target
+from vovkjax.target.target import FACTORISING, Target
 
 _PASSES = 12  # NumPy runs a forecast that takes no more passes over its draws × rows, …
 _SMALL = 2**16  # … and any that has no more of them than this
@@ -125,7 +125,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Forecast:
+class Forecast:
     """The view that gives one site's distribution. A deterministic site is a point forecast."""
 
     site: str
@@ -241,7 +241,7 @@ class Forecasts:
             self._require_unchanged()  # Results are computed lazily, perhaps long after the call.
             part = target.with_values(self._rows(np.zeros(length, int)))
             part = replace(part, dtype=np.float64, structure=replace(target.structure, programs={}))
-            target.structure.programs[key] = part.program(_Forecast(self.site))
+            target.structure.programs[key] = part.program(Forecast(self.site))
         return target.structure.programs[key]
 
     def block(self, index: np.ndarray) -> dist.Distribution:
@@ -258,7 +258,7 @@ class Forecasts:
             if direct and (entries <= _SMALL or sum(n >= entries for n in direct.sizes) <= _PASSES):
                 return direct(*arguments)
         stacked = single.compiled("batch", lambda: jax.vmap(single, (0, None)))
-        with _FACTORISING if structure.factorises else nullcontext(), precision(np.float64):
+        with FACTORISING if structure.factorises else nullcontext(), precision(np.float64):
             return jax.block_until_ready(stacked(*arguments))
 
     def at(self, z: np.ndarray) -> Forecasts:

@@ -29,7 +29,7 @@ from vovkjax.target.programs import Program, in_blocks
 from vovkjax.target.structure import Structure
 
 # Batched LAPACK calls wait on XLA's thread pool from inside it, so two at once can deadlock.
-_FACTORISING = threading.Lock()
+FACTORISING = threading.Lock()
 
 View = Callable[["Target", Run], Any]
 """Picks, from one run of the model, the arrays that a program should return."""
@@ -274,7 +274,7 @@ class Target:
     def _call(self, compiled: Callable[..., Any], *arguments: Any) -> Any:
         # JAX rounds NumPy's float64 arguments to float32 itself where 64 bits are off.
         turn: AbstractContextManager[Any]
-        turn = _FACTORISING if self.structure.factorises else nullcontext()
+        turn = FACTORISING if self.structure.factorises else nullcontext()
         with turn, precision(self.dtype, on_host=self.devices is not None):
             return jax.tree.map(np.asarray, compiled(*arguments))
 

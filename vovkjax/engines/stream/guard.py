@@ -17,7 +17,7 @@ from vovkjax.engines.frame import Frame
 from vovkjax.engines.mixture import Mixture
 from vovkjax.engines.newton import Mode, climb
 from vovkjax.engines.progress import Progress
-from vovkjax.engines.search import _add, find_modes
+from vovkjax.engines.search import add_mode, find_modes
 from vovkjax.engines.smc_moves import Reference
 from vovkjax.engines.stream.history import History, Rows, count, take
 from vovkjax.engines.stream.moves import MOST_MODES, Swarm
@@ -102,7 +102,7 @@ def _padded(one: Target, rows: Rows) -> Target:
 def _follow(target: Target, found: list[Mode], frame: Frame) -> None:
     """Add the mode that ``frame`` leads to, if it is a new one."""
     if (mode := climb(target, frame, limit=20)).settled:
-        _add(target, found, mode)
+        add_mode(target, found, mode)
 
 
 def with_sentinels(

@@ -20,7 +20,7 @@ from vovkjax.results.predictive import Components, Predictive
 from vovkjax.scores import squared_error
 from vovkjax.scores.families import view
 from vovkjax.target.devices import precision
-from vovkjax.target.forecast import _Forecast
+from vovkjax.target.forecast import Forecast
 from vovkjax.target.programs import Program
 from vovkjax.target.target import Target
 
@@ -44,17 +44,17 @@ class OneRow:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.one.program(_Forecast(self.site)).shapes.shape()[1:]
+        return self.one.program(Forecast(self.site)).shapes.shape()[1:]
 
     def block(self, index: np.ndarray) -> Distribution:
-        program = self.one.program(_Forecast(self.site))
+        program = self.one.program(Forecast(self.site))
         with precision(np.float64):
             stacked = program.compiled("columns", lambda: jax.vmap(program, (1, None)))
             return stacked(self.z, self.arrays)
 
     def summary(self, site: Site, weights: np.ndarray) -> np.ndarray:
         """The site's advice, probabilities or mean, in one compiled call."""
-        program = self.one.program(_Forecast(self.site))
+        program = self.one.program(Forecast(self.site))
         compiled = program.compiled(site, lambda: partial(_summary, program, site))
         return self.one._call(compiled, self.z, weights, self.arrays)
 

@@ -28,7 +28,7 @@ from vovkjax.results.mixture import given, kernels
 from vovkjax.results.mixture.kernels import Stack
 from vovkjax.scores import unwrap
 from vovkjax.scores.families import view
-from vovkjax.target.forecast import _Forecast
+from vovkjax.target.forecast import Forecast
 from vovkjax.target.losses import site_losses
 from vovkjax.target.programs import Program
 from vovkjax.target.target import Target
@@ -58,7 +58,7 @@ class _Seen(NamedTuple):
 def _particle(target: Target, run: Run) -> tuple[dict[str, Array], dict[str, _Seen]]:
     losses, seen = site_losses(run.outcomes, target.loss), {}
     for name in target.structure.observed:
-        outcome, forecast = run.outcomes[name], _Forecast(name)(target, run)
+        outcome, forecast = run.outcomes[name], Forecast(name)(target, run)
         y, mask, possible = outcome.observed()
         y = jnp.broadcast_to(y, forecast.shape()).astype(float)
         mask = jnp.broadcast_to(mask, forecast.batch_shape).astype(bool)
@@ -81,7 +81,7 @@ class Player:
     def __post_init__(self) -> None:
         self.one.program(_particle)
         for name in self.one.structure.needs.keys() - self.one.structure.deterministic:
-            self.one.program(_Forecast(name))
+            self.one.program(Forecast(name))
 
     @property
     def page(self) -> int:
