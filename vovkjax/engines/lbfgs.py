@@ -22,6 +22,7 @@ def ascend(
     """Climb from each whitened point. Returns the end points, log densities and slopes."""
     if weights is None:
         weights = np.broadcast_to(target.dtype(1), (len(u), target.terms))
+    weights = weights.astype(target.dtype, copy=False)  # Another type would compile again.
     program = target.compile(_ascend)
     u, values, slopes = in_blocks(lambda *block: program(frame, iterations, *block), 8, u, weights)
     return u.astype(np.float64), values.astype(np.float64) + target.shift, slopes

@@ -43,12 +43,19 @@ class Program:
         )
 
     def compiled(
-        self, key: Hashable, build: Callable[[], Callable[..., Any]], mesh: Mesh | None = None
+        self,
+        key: Hashable,
+        build: Callable[[], Callable[..., Any]],
+        mesh: Mesh | None = None,
+        *,
+        light: bool = False,
     ) -> Any:
         """``jax.jit(build())``, kept for as long as this program is. On a mesh, every device gets
-        the whole result."""
+        the whole result. A ``light`` program runs too briefly to repay a full optimisation."""
         if (key, mesh) not in self._compiled:
             options: dict[str, Any] = {"out_shardings": whole(mesh)} if mesh else {}
+            if light:
+                options["compiler_options"] = {"xla_backend_optimization_level": 1}
             self._compiled.setdefault((key, mesh), jax.jit(build(), **options))
         return self._compiled[key, mesh]
 

@@ -267,7 +267,7 @@ class Target:
     def evaluate(self, view: View, z: np.ndarray, width: int, *, from_key: bool = False) -> Any:
         """The view at each point, stacked."""
         program = self.program(view, from_key=from_key)
-        compiled = program.compiled("batch", lambda: jax.vmap(program, (0, None)))
+        compiled = program.compiled("batch", lambda: jax.vmap(program, (0, None)), light=from_key)
         arrays = self.arrays
         return in_blocks(lambda block: self._call(compiled, block, arrays), width, z)
 
