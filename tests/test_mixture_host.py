@@ -190,3 +190,31 @@ def test_blocks_make_room_for_a_hidden_layer_and_for_wide_rows(monkeypatch):
     found = predictor(wide, X=rows[:20]).predict({"X": rows}).mean
     np.testing.assert_allclose(found, X @ Z[:, :3].mean(0), atol=1e-14)
     assert rows[: max(lengths)].nbytes <= 2**20
+
+
+def test_a_global_array_changed_in_place_never_reaches_a_forecast():
+    factors = np.array([1.0, 2.0, 3.0])
+    fitted = predictor(regression(lambda t, s: dist.Normal(t * (s * factors).sum(), s)))
+    before = fitted.predict({"X": X[:3]}).mean
+    factors *= 10
+    np.testing.assert_array_equal(fitted.predict({"X": X[:3]}).mean, before)
+
+
+def test_rows_that_share_a_mean_and_differ_in_scale():
+    forecast = predictor(regression(lambda t, s: dist.Normal(s, jnp.exp(t)))).predict({"X": X[:3]})
+    parts = stats.norm(np.exp(Z[:, 3:]), np.exp(Z[:, :3] @ X[:3].T))
+    np.testing.assert_allclose(forecast.variance, parts.var().mean(0) + np.exp(Z[:, 3]).var())
+    np.testing.assert_allclose(parts.cdf(forecast.quantile(1e-4)).mean(0), 1e-4, rtol=1e-6)
+
+
+def test_counts_whose_draws_disagree_by_orders_of_magnitude():
+    rates = np.exp(np.random.default_rng(0).normal([1, 2, 11], [0.1, 7, 2], (3000, 3)))
+    forecast, parts = Predictive(Arrays(dist.Poisson, (rates,))), stats.poisson(rates)
+    y = np.array([3, 3, 1e5])
+    np.testing.assert_allclose(forecast.cdf(y), parts.cdf(y).mean(0), rtol=1e-8)
+    for q in (0.0105, 0.5005, 0.9905):
+        found = forecast.quantile(q)
+        assert np.all(parts.cdf(found).mean(0) > q - 1e-9)
+        assert np.all(parts.cdf(found - 1).mean(0) < q + 1e-9)
+    with pytest.raises(vj.ModelError, match="row 1 spreads over too many counts"):
+        forecast.score(y, "crps")

@@ -33,6 +33,9 @@ class Program:
     def __init__(self, fn: Callable[..., Any], *arguments: Any) -> None:
         # The lambda is new each time, which keeps JAX from answering out of its own cache.
         self.jaxpr, self.shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*arguments)
+        if self.jaxpr.consts:  # They share memory with NumPy arrays that the user may change.
+            own = [c if isinstance(c, jax.Array) else np.array(c) for c in self.jaxpr.consts]
+            self.jaxpr = self.jaxpr.replace(consts=own)
         self._inputs = jax.tree.structure(arguments)
         self._outputs = jax.tree.structure(self.shapes)
         self._compiled: dict[Hashable, Callable[..., Any]] = {}

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from vovkjax.results.mixture import kernels, table
 from vovkjax.results.mixture.base import Mixture
-from vovkjax.results.mixture.panels import Domain
+from vovkjax.results.mixture.panels import MAX_PANELS, Domain
 from vovkjax.results.mixture.table import TOLERANCE, Table
+from vovkjax.scores.families.counts import Binomial, Geometric, NegativeBinomial, Poisson
 
 _LISTED = 1 - 1e-9  # Quantiles beyond this level need more of the tail than a list has.
 
@@ -35,7 +36,32 @@ class Counts(Mixture):
     def _extent(self) -> tuple[np.ndarray, ...]:
         return tuple(np.asarray(part).ravel() for part in kernels.extent(self.stack))
 
+    @property
+    def _closed(self) -> bool:
+        """Whether the components' distribution function is a formula, which needs no table."""
+        return type(self.family) in (Poisson, NegativeBinomial, Geometric, Binomial)
+
+    def _require_narrow(self) -> None:
+        """Refuse at once what a table would give up on after minutes: components that lie many
+        of their own deviations apart, and so each need panels of their own."""
+        low, high, sd = self._extent
+        if not np.any(high - low > MAX_PANELS * sd):
+            return
+        means, variances = (
+            np.asarray(part).reshape(-1, self.lanes)[np.asarray(self.given.weights) > 0]
+            for part in kernels.each_moments(self.stack)
+        )
+        order = np.argsort(means, axis=0)
+        means, variances = (np.take_along_axis(part, order, 0) for part in (means, variances))
+        deviations = np.fmin(np.diff(means, axis=0) / np.sqrt(variances[1:] + 1), 12).sum(axis=0)
+        self.refuse(
+            deviations > 1.5 * MAX_PANELS,
+            "spreads over too many counts for this score, as its draws disagree by orders of "
+            'magnitude. Use the loss "log", quantiles, or .sample(n, seed)',
+        )
+
     def _tabulate(self, tolerance: float) -> Table:
+        self._require_narrow()
         domain = Domain(self.bounds[0].ravel(), self.bounds[1].ravel(), True)
         made = table.of_counts(self._pmf, domain, self._extent, tolerance)
         self._accurate(made.total, made.error, "a total probability")
@@ -62,10 +88,12 @@ class Counts(Mixture):
         flat = y.ravel()
         if (found := self.quick("cdf", flat)) is not None:
             return found
-        if (listed := self._listed(last=flat)) is None:
-            below = self._table.cdf(np.arange(y.size), flat)
-        else:
+        if (listed := self._listed(last=flat)) is not None:
             below = np.vecdot(listed, np.arange(listed.shape[1]) <= flat[:, None]).clip(None, 1)
+        elif self._closed:
+            below = self._call(kernels.cdf, flat)
+        else:
+            below = self._table.cdf(np.arange(y.size), flat)
         return np.where(y >= self.bounds[1], 1.0, below.reshape(self.shape))
 
     def quantiles(self, levels: list[float]) -> np.ndarray:
@@ -85,6 +113,11 @@ class Counts(Mixture):
         listable = q.max() < _LISTED or isinstance(self, Classes)
         if listable and (found := self._ranks(q)) is not None:
             return found
+        if self._closed:
+            cdf, high = partial(self._call, kernels.cdf), np.ceil(self._extent[1].clip(1, 1e300))
+            while (short := (cdf(high) < table.goal(q)) & (high < 1e300)).any():
+                high = np.where(short, 16 * high, high)
+            return table.least_integer(cdf, q, np.full(self.lanes, -1.0), high)
         tail = min(q.min(), 1 - q.max())
         made = self._table if tail >= 1e-3 else self._tabulate(max(1e-4 * tail, 1e-13))
         return made.quantile(q)

@@ -6,8 +6,9 @@ every integral score. The masses must add up to 1, which exposes a spike between
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -113,13 +114,8 @@ class Table:
 
     def quantile(self, q: np.ndarray) -> np.ndarray:
         """The least integer at which F reaches q, up to rounding."""
-        lane = np.arange(len(q))
-        low, high = self.span[0] - 1, self.span[1] - 1
-        for _ in range(int(np.log2(np.max(high - low))) + 1):
-            middle = np.ceil((low + high) / 2)
-            reached = self.cdf(lane, middle) >= goal(q)
-            low, high = np.where(reached, low, middle), np.where(reached, middle, high)
-        return high
+        cdf = partial(self.cdf, np.arange(len(q)))
+        return least_integer(cdf, q, self.span[0] - 1, self.span[1] - 1)
 
     def mode(self) -> np.ndarray:
         """The most probable integer; the least, if several tie."""
@@ -141,6 +137,16 @@ class Table:
 def goal(q: np.ndarray) -> np.ndarray:
     """Just under q, so that a level which the masses add up to exactly counts as met."""
     return q - np.minimum(1e-12, 1e-3 * q)
+
+
+def least_integer(
+    cdf: Callable[[np.ndarray], np.ndarray], q: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """The least integer above ``low``, and at most ``high``, at which ``cdf`` reaches q."""
+    while ((middle := np.ceil((low + high) / 2)) < high)[middle > low].any():
+        reached = cdf(middle) >= goal(q)
+        low, high = np.where(reached, low, middle), np.where(reached, middle, high)
+    return high
 
 
 def of_counts(

@@ -48,7 +48,8 @@ class Distributions(Points):
         means = self.means()
         mean = means @ self.weights
         gaps = means - mean[:, None]
-        return mean, np.square(gaps, out=gaps) @ self.weights + self.noise(means)
+        variance = np.square(gaps, out=gaps) @ self.weights + self.noise(means)
+        return np.broadcast_to(mean, variance.shape), variance
 
     def density(self, y: np.ndarray) -> np.ndarray | None:
         logs = self.logs(y[:, None])
