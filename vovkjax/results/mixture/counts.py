@@ -53,7 +53,8 @@ class Counts(Mixture):
         )
         order = np.argsort(means, axis=0)
         means, variances = (np.take_along_axis(part, order, 0) for part in (means, variances))
-        deviations = np.fmin(np.diff(means, axis=0) / np.sqrt(variances[1:] + 1), 12).sum(axis=0)
+        gaps = np.diff(means, axis=0) / np.sqrt(variances[1:] + 1)
+        deviations = (np.fmin(gaps, 12) + 4 * np.log2(np.fmax(gaps / 12, 1))).sum(axis=0)
         self.refuse(
             deviations > 1.5 * MAX_PANELS,
             "spreads over too many counts for this score, as its draws disagree by orders of "
