@@ -75,19 +75,20 @@ def test_draws_that_cannot_fit_are_refused_with_their_size():
 
 
 PEAK = """
-import resource, numpy as np, pandas as pd, vovkjax as vj
+import numpy as np, pandas as pd, vovkjax as vj
 rng = np.random.default_rng(0)
 frame = pd.DataFrame(rng.standard_normal((10**6, 19))).add_prefix("x")
 frame["y"] = rng.logistic(size=10**6) < frame["x0"]
 post = vj.fit(vj.glm("y ~ .", "logistic"), frame, seed=0)
 post.summary()
 error = post.predict(frame).prob[:, 1] - 1 / (1 + np.exp(-frame["x0"]))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, error.abs().mean())
+peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]  # ru_maxrss counts the parent
+print(int(peak) / 2**20, error.abs().mean())
 """
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="The unit of ru_maxrss is Linux's.")
+@pytest.mark.skipif(sys.platform != "linux", reason="The peak is read from Linux's /proc.")
 def test_a_million_rows_are_fitted_and_predicted_within_two_gib():
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     printed = subprocess.check_output([sys.executable, "-c", PEAK], env=environment)

@@ -4,6 +4,7 @@ CPU device 1 plays the TPU, and device 0 its host.
 """
 
 import functools
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -22,13 +23,14 @@ report = {"exported": {}, "on_chip": 0, "float64_on_chip": [], "rounded": []}
 real_jit, real_compile = jax.jit, compiler.compile_or_get_cached
 
 
-def watched_compile(backend, module, devices, *arguments, **options):
+def watched_compile(backend, module, *arguments, **options):
     """This also sees the operations that run outside any program of ours."""
-    if devices.flat[0] is not HOST:
+    given = inspect.signature(real_compile).bind(backend, module, *arguments, **options).arguments
+    if given["executable_devices"][0] is not HOST:
         report["on_chip"] += 1
         if "f64" in str(module):
             report["float64_on_chip"].append(str(module)[:300])
-    return real_compile(backend, module, devices, *arguments, **options)
+    return real_compile(backend, module, *arguments, **options)
 
 
 def export(compiled, name, result, arguments):

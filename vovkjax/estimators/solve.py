@@ -96,7 +96,8 @@ def _followed(problem: Problem, rng: np.random.Generator) -> Solution:
         others += list(heavy.own_values(np.stack([frame.mean for frame in frames])))
         complete &= modes.complete
     first, second = (target.eta * problem.own.losses(one.x).sum() for one in solutions)
-    better = second < first - 1e-6 and not solutions[1].is_spike or solutions[0].is_spike
+    rounding = 1e-6 + 1e-12 * np.nan_to_num(abs(first), posinf=0)
+    better = second < first - rounding and not solutions[1].is_spike or solutions[0].is_spike
     note = "the loss is not known to be convex, so this is the best minimum that a search found"
     notes = (note + ", among too many to list" * (not complete), *solutions[int(better)].notes)
     return replace(solutions[int(better)], notes=notes, others=others)
