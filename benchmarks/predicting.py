@@ -24,6 +24,7 @@ import vovkjax as vj
 from benchmarks import predicting_counts as counts
 from benchmarks.predicting_peers import CHUNK, PEERS, Classes
 from vovkjax.models.families import FAMILIES
+from vovkjax.target.programs import one_blas_thread
 
 TRAINING, COLUMNS, MILLION, SAMPLES = 1000, [f"x{j}" for j in range(1, 20)], 10**6, 20
 PARTS = ["losses", "frame", "arrays"]
@@ -122,6 +123,9 @@ def compare(options, call, ours, theirs, sizes):
         for run in (ours, theirs):
             if size < MILLION or rows[run] > 1024 or run is ours:
                 seconds, found[run] = timed(clock, run, rows[run], 0.01)
+                if run is theirs:  # Between small products, idle BLAS threads may slow it.
+                    with one_blas_thread():
+                        seconds = min(seconds, timed(clock, run, rows[run], 0.01)[0])
                 each[run] = seconds / rows[run]
         if len(found) == 2:
             shared = min(rows.values())

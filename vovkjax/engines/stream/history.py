@@ -183,8 +183,6 @@ class History:
         rows = {name: buffer(name, filler) for name, filler in one.bound.rows.items()}
         counts = np.array([chunks, -(-rest // _END)], np.int32)
         scalars: np.ndarray = np.array([one.eta, self._offset, self.factors, *weights], one.dtype)
-        if fill() == 1 and not one.mesh:  # A CPU reads NumPy's arrays faster than it places them.
-            return constants(one), rows, counts, scalars
         with precision(one.dtype):
             fixed = put(_constants(one, one.host_arrays), one.mesh) if one.mesh else constants(one)
             return fixed, *put((rows, counts, scalars), one.mesh)
