@@ -27,9 +27,8 @@ from vovkjax.target.target import Target
 
 Rows = Mapping[str, np.ndarray]
 
-_CHUNK = 64 * fill()  # rows, whose losses at a block of points stay in the processor's cache
-_END = _CHUNK // 8 if fill() == 1 else _CHUNK
-_BLOCK = 512 if fill() == 1 else 4096  # points
+# The rows in a chunk and in an end, and the points in a block. A CPU's stay in its cache.
+_CHUNK, _END, _BLOCK = (32, 8, 1024) if fill() == 1 else (1024, 1024, 4096)
 _PROBES = 16
 _HARMLESS = 0.02
 _FIRST_BUFFER = 2**17  # numbers
