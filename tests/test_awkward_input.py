@@ -155,3 +155,25 @@ def test_using_jax_before_the_import_changes_nothing():
         for before in ("", "jax.jit(jnp.sin)(jnp.ones(3)).block_until_ready()")
     )
     assert fresh.startswith("[") and used == fresh
+
+
+@pytest.mark.parametrize("spell", ["−{}.5", "({}.50)", "{},5", "${},200", "{} %", "{}.5-"])
+def test_formatted_numbers_do_not_become_levels(spell):
+    frame = pd.DataFrame({"x": [spell.format(k % 3) for k in range(9)], "y": np.arange(9.0)})
+    with pytest.raises(vj.DataError, match="Column 'x' has .* in row 0"):
+        vj.glm("y ~ x", "normal").bind(frame)
+    assert vj.glm("y ~ C(x)", "normal").bind(frame).rows["X"].shape == (9, 3)
+
+
+@pytest.mark.parametrize("odd", ["CAFÉ", "café.", "cafe\u0301", "ｃａｆé", " café"])
+def test_a_label_spelt_twice_is_refused_unless_declared(odd):
+    frame = pd.DataFrame({"x": ["café", "bar", "café", odd, "bar"], "y": np.arange(5.0)})
+    with pytest.raises(vj.DataError, match="in row 3. It differs from 'café'"):
+        vj.glm("y ~ x", "normal").bind(frame)
+    assert vj.glm("y ~ x", "normal").bind(frame.astype({"x": "category"})).rows["X"].shape == (5, 3)
+
+
+@pytest.mark.parametrize("labels", [["AA", "Aa", "aa"], ["18-24", "25-34", "35+"]])
+def test_genotypes_and_age_bands_are_levels(labels):
+    frame = pd.DataFrame({"x": labels * 2, "y": np.arange(6.0)})
+    assert vj.glm("y ~ x", "normal").bind(frame).rows["X"].shape == (6, 3)

@@ -5,7 +5,9 @@ Rows are counted by position, from 0, whatever index a frame has.
 
 from __future__ import annotations
 
+import re
 import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from datetime import date, timedelta
@@ -20,6 +22,8 @@ from vovkjax import memory
 from vovkjax.errors import DataError
 
 _NUMBER = (Real, Decimal, np.bool_)
+# A number as a spreadsheet shows it, such as "−1,5", "(2.50)", "$1,200" or "12 %".
+_FORMATTED = re.compile(r"[\s(+\-−–$€£]*\d[\d.,'\u00a0\u202f]*[\s)%$€£\-]*")
 
 
 def _is_a(value: Any, library: str, name: str) -> bool:
@@ -137,9 +141,13 @@ def has_text(values: np.ndarray) -> bool:
 
 
 def mostly_numbers(values: np.ndarray) -> bool:
-    """Whether half these cells or more read as numbers, so that any text is probably a slip."""
+    """Whether half these cells or more look like numbers, so that any text is probably a slip."""
     distinct = Counter(cell for cell in values.flat if isinstance(cell, str))
-    words = sum(count for cell, count in distinct.items() if not reads_as_number(cell))
+    words = sum(
+        count
+        for cell, count in distinct.items()
+        if not (reads_as_number(cell) or _FORMATTED.fullmatch(cell))
+    )
     return 2 * words <= values.size
 
 
@@ -243,11 +251,28 @@ def levels_of(name: str, column: Any) -> np.ndarray:
         refuse(name, values, odd, "The column mixes text with other values; use one kind.")
     distinct = sorted(set(values.flat))
     if text.any():
-        spellings = Counter(label.strip() for label in distinct)
-        if padded := {s for s in distinct if s != s.strip() and spellings[s.strip()] > 1}:
-            why = "It differs from another label only by spaces. Strip them, as with .str.strip()."
-            refuse(name, values, _where(padded.__contains__, values), why)
+        _refuse_misspelt(name, values, distinct)
     return np.fromiter(distinct, dtype=object)
+
+
+def _refuse_misspelt(name: str, values: np.ndarray, distinct: list[str]) -> None:
+    """Refuse the rarer of two labels that are probably one. Short codes, such as the genotypes
+    "AA" and "Aa", may differ by case."""
+
+    def plain(label: str) -> str:
+        label = unicodedata.normalize("NFKC", label).strip()
+        return label.removesuffix(".").casefold() if len(label) > 3 else label
+
+    spellings = Counter(map(plain, distinct))
+    if twins := [label for label in distinct if spellings[plain(label)] > 1]:
+        counts = Counter(values.flat)
+        odd = min(twins, key=lambda label: (label == label.strip(), counts[label]))
+        usual = next(label for label in twins if label != odd and plain(label) == plain(odd))
+        why = (
+            f"It differs from {usual!r} only by spaces, case, a full stop or the encoding of a "
+            "letter. Spell them alike or, if they do differ, give the column a categorical dtype."
+        )
+        refuse(name, values, values == odd, why)
 
 
 def codes(name: str, column: Any, levels: np.ndarray) -> np.ndarray:
